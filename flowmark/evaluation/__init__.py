@@ -1,0 +1,1 @@
+"""The robustness protocol and the quality metrics."""

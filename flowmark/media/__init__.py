@@ -1,0 +1,1 @@
+"""Reading, rewriting and transcoding videos and stills."""

@@ -1,0 +1,1 @@
+"""Losses, distortions, curriculum and the optimisation step. Nothing here needs Ray."""

@@ -1,0 +1,1 @@
+"""Cluster wiring around the library: Ray, MLflow and object storage."""

@@ -1,9 +1,10 @@
 """Compress frames with a real video codec and decode them again, in memory."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Literal, cast
 
 import av
@@ -36,7 +37,6 @@ _CODECS: dict[CodecName, _Codec] = {
 FASTEST_PRESETS: dict[CodecName, str] = {name: codec.fastest_preset for name, codec in _CODECS.items()}
 """For training, where many clips matter more than small ones."""
 
-_COLOUR_TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
 _SMALLEST_SIDE = 16
 _VP9_REALTIME_SPEED = 6
 # swscale's quick paths are off by a level or more, which is more than the mark.
@@ -63,9 +63,10 @@ def round_trip(
 ) -> RoundTrip:
     """Encode frames of one size and decode them. With one thread, the result is the same every time.
 
-    The frames come back at their own size, as yuv420p (gbrp from "h264rgb") tagged with its colours; RGB goes in as
-    limited-range BT.601. `preset` is a name for H.264 and H.265, and a speed such as "8" for VP9 and AV1, which also
-    round `crf`. `bitrate`, in bits a second, is a cap: quality falls below `crf` where the clip would exceed it.
+    The frames come back at their own size, as yuv420p (gbrp from "h264rgb"), with the first one's colour tags and
+    rotation; RGB is coded as limited-range BT.601. `preset` is a name for H.264 and H.265, and a speed such as "8" for
+    VP9 and AV1, which also round `crf`. `bitrate`, in bits a second, is a cap: quality falls below `crf` where the clip
+    would exceed it.
     """
     if codec not in _CODECS:
         raise InputError(f"Unknown codec {codec!r}; choose from {', '.join(_CODECS)}.")
@@ -74,8 +75,7 @@ def round_trip(
     sizes = {(frame.width, frame.height) for frame in frames}
     if len(sizes) != 1:
         raise InputError(f"A round trip needs one or more frames of one size, but got sizes {sorted(sizes)}.")
-    size = sizes.pop()
-    width, height = (max(side + side % 2, _SMALLEST_SIDE) for side in size)
+    width, height = (max(side + side % 2, _SMALLEST_SIDE) for side in sizes.pop())
 
     reformatter = VideoReformatter()
     model = _convert(frames[0], codec, reformatter)
@@ -90,18 +90,15 @@ def round_trip(
     packets = []
     for position, frame in enumerate(frames):
         # Always a copy, so that the caller's timestamp and picture type neither matter nor change.
-        padded = _on_canvas(_convert(frame, codec, reformatter), width, height)
+        padded = _fill(av.VideoFrame(width, height, model.format.name), _convert(frame, codec, reformatter))
         padded.pts = position
         packets += encoder.encode(padded)
     packets += encoder.encode(None)
 
-    decoded = [frame for packet in [*packets, None] for frame in decoder.decode(packet)]
-    if (width, height) != size:
-        decoded = [_on_canvas(frame, *size) for frame in decoded]
+    blanks = _blanks_like(model, "gbrp" if codec == "h264rgb" else "yuv420p")
+    decoded = [_fill(next(blanks), frame) for packet in [*packets, None] for frame in decoder.decode(packet)]
     for position, frame in enumerate(decoded):
         frame.pts, frame.time_base, frame.pict_type = position, 1 / Fraction(fps), PictureType.NONE
-        for tag in _COLOUR_TAGS:
-            setattr(frame, tag, getattr(model, tag))
     return RoundTrip(decoded, sum(packet.size for packet in packets))
 
 
@@ -121,24 +118,32 @@ def _options(codec: CodecName, crf: float, preset: str, threads: int, bitrate: i
 
 
 def _convert(frame: av.VideoFrame, codec: CodecName, reformatter: VideoReformatter) -> av.VideoFrame:
-    """The frame in the pixel format that the codec takes."""
+    """The frame in the pixel format that the codec takes. YUV keeps its matrix and range."""
     if codec == "h264rgb":
         return reformatter.reformat(frame, format="rgb24", interpolation=EXACT_CONVERSION, threads=1)
     if frame.format.name == "yuv420p":
         return frame
+    from_rgb = frame.format.is_rgb or frame.format.has_palette
     return reformatter.reformat(
         frame,
         format="yuv420p",
-        dst_colorspace=Colorspace.ITU601 if frame.format.is_rgb or frame.format.has_palette else None,
-        dst_color_range=ColorRange.MPEG,
+        dst_colorspace=Colorspace.ITU601 if from_rgb else None,
+        dst_color_range=ColorRange.MPEG if from_rgb else None,
         interpolation=EXACT_CONVERSION,
         threads=1,
     )
 
 
-def _on_canvas(frame: av.VideoFrame, width: int, height: int) -> av.VideoFrame:
-    """An untagged copy of an 8-bit frame, cut to size or extended by repeating its last row and column."""
-    canvas = av.VideoFrame(width, height, frame.format.name)
+def _blanks_like(model: av.VideoFrame, pixel_format: str) -> Iterator[av.VideoFrame]:
+    """New frames with the model's size and tags. PyAV cannot set chroma siting or rotation, but scaling copies them."""
+    scale = partial(VideoReformatter().reformat, format=pixel_format, interpolation=Interpolation.POINT, threads=1)
+    thumbnail = scale(model, 32 if model.width == 16 else 16, 16)  # Scaling to the same size would make no new frame.
+    while True:
+        yield scale(thumbnail, model.width, model.height)
+
+
+def _fill(canvas: av.VideoFrame, frame: av.VideoFrame) -> av.VideoFrame:
+    """Copy an 8-bit frame's samples to `canvas`, cut to size or extended by repeating the last row and column."""
     channels = len(frame.format.components) // len(frame.planes)
     for source, target in zip(frame.planes, canvas.planes, strict=True):
         kept = _samples(source, channels)[: target.height, : target.width]

@@ -1,0 +1,118 @@
+"""Reading videos and stills as pictures. Tracks are named by their stream index in the container."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+from av.container import InputContainer
+
+from flowmark.errors import InputError
+from flowmark.media.decoding import TrackDecoder, packets, time_base_of
+from flowmark.media.picture import Picture
+from flowmark.media.source import Source
+from flowmark.media.stills import read_stills, still_kind
+from flowmark.media.timing import frame_rate
+
+
+def is_still(path: Path) -> bool:
+    """Judged by content, not by name."""
+    return still_kind(Source.of(path)) is not None
+
+
+def video_tracks(path: Path) -> list[int]:
+    """The real video tracks, without cover art. A still has track 0."""
+    source = Source.of(path)
+    if still_kind(source):
+        return [0]
+    with source.container() as container:
+        return [stream.index for stream in source.footage(container)]
+
+
+def header_frame_count(path: Path, track: int | None = None) -> int | None:
+    """What the header suggests. Good for a progress bar only."""
+    source = Source.of(path)
+    if still_kind(source):
+        return 1
+    with source.container() as container:
+        stream = _track(source, container, track)
+        return stream.frames or round(_duration_seconds(container, stream) * frame_rate(stream)) or None
+
+
+def read_pictures(source: Path | BinaryIO, track: int | None = None) -> Generator[Picture, None, None]:
+    """Every picture of a track (by default the first), in display order.
+
+    Raises InputError if the input cannot be read, and DamagedMediaError after the pictures that precede damage.
+    """
+    opened = Source.of(source)
+    if still_kind(opened):
+        yield from _still_pictures(opened, track)
+        return
+    with opened.container() as container:
+        yield from TrackDecoder(opened, _track(opened, container, track)).pictures(packets(opened, container))
+
+
+def sample_pictures(
+    path: Path, places: int, run: int, track: int | None = None
+) -> Generator[list[Picture], None, None]:
+    """Up to `places` runs of up to `run` consecutive pictures, in order, spread evenly from the first picture on.
+
+    A run starts at a keyframe, so that nothing is decoded in vain. Where the file offers no later keyframe, or cannot
+    seek, it follows on from the run before. No picture comes twice.
+    """
+    source = Source.of(path)
+    if still_kind(source):
+        yield list(islice(_still_pictures(source, track), run))
+        return
+    with ExitStack() as stack:
+        container = stack.enter_context(source.container())
+        stream = _track(source, container, track)
+        decoder = TrackDecoder(source, stream)
+        pictures = decoder.pictures(packets(source, container))
+        spacing = _duration_seconds(container, stream) / places / time_base_of(stream)
+        scout = None
+        for place in range(1, places + 1):
+            found = list(islice(pictures, run))
+            if found:
+                yield found
+            if len(found) < run or place == places:
+                return
+            target, reached = (stream.start_time or 0) + round(place * spacing), found[-1].frame.pts or 0
+            if target > reached:
+                # A second reader looks first, because a seek that leads nowhere new cannot be taken back.
+                scout = scout or stack.enter_context(source.container())
+                keyframe_pts = _keyframe_near(scout, stream.index, target)
+                if keyframe_pts is not None and keyframe_pts > reached:
+                    container.seek(target, stream=stream)
+                    decoder.restart()
+                    pictures = decoder.pictures(packets(source, container))
+
+
+def _keyframe_near(container: InputContainer, track: int, target: int) -> int | None:
+    stream = container.streams[track]
+    try:
+        container.seek(target, stream=stream)
+        return next((packet.pts or packet.dts for packet in container.demux(stream) if packet.is_keyframe), None)
+    except av.FFmpegError:
+        return None
+
+
+def _still_pictures(source: Source, track: int | None) -> Iterator[Picture]:
+    if track:
+        raise InputError(f"{source.name} has no video track {track}; a still has only track 0")
+    return (still.picture for still in read_stills(source))
+
+
+def _track(source: Source, container: InputContainer, track: int | None) -> av.VideoStream:
+    streams = {stream.index: stream for stream in source.footage(container)}
+    if track is not None and track not in streams:
+        raise InputError(f"{source.name} has no video track {track}; its video tracks are {list(streams)}")
+    return streams[min(streams) if track is None else track]
+
+
+def _duration_seconds(container: InputContainer, stream: av.VideoStream) -> float:
+    if stream.duration:
+        return float(stream.duration * time_base_of(stream))
+    return (container.duration or 0) / av.time_base

@@ -1,0 +1,126 @@
+"""Opening an input so that it is the only thing read, and the limits on its size."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+
+from flowmark.errors import DamagedMediaError, InputError
+
+MAX_SIDE = 16384
+MAX_PIXELS = 160_000_000
+
+# Playlists, concat lists and image sequences are absent on purpose: they name other files and URLs.
+_SELF_CONTAINED = (
+    "mov,matroska,avi,mpegts,mpeg,mxf,flv,asf,ogg,ivf,nut,rm,wtv,dv,gxf,gif,yuv4mpegpipe,"
+    "h264,hevc,vvc,av1,obu,m4v,mpegvideo,vc1,dnxhd,h263,mjpeg,jpeg_pipe"
+)
+_HEAD_BYTES = 32
+_NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
+
+
+@dataclass(frozen=True)
+class Source:
+    """A path or an open file, with its first bytes."""
+
+    origin: Path | BinaryIO
+    name: str
+    head: bytes
+    seekable: bool
+
+    @classmethod
+    def of(cls, origin: Path | str | BinaryIO) -> "Source":
+        if isinstance(origin, Path | str):
+            path = Path(origin)
+            try:
+                if not path.is_file():
+                    raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+                with path.open("rb") as file:
+                    source = cls(path, str(path), file.read(_HEAD_BYTES), True)
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror}") from error
+        elif origin.seekable():
+            origin.seek(0)
+            source = cls(origin, "the input", origin.read(_HEAD_BYTES), True)
+        else:
+            head = origin.read(_HEAD_BYTES)
+            source = cls(cast(BinaryIO, _Rejoined(head, origin)), "the input", head, False)
+        if not source.head:
+            raise InputError(f"{source.name} is empty")
+        return source
+
+    @contextmanager
+    def file(self) -> Iterator[BinaryIO]:
+        """The bytes from the start. A file that the caller opened stays open."""
+        if isinstance(self.origin, Path):
+            with self.origin.open("rb") as file:
+                yield file
+        else:
+            if self.seekable:
+                self.origin.seek(0)
+            yield self.origin
+
+    def container(self) -> InputContainer:
+        if self.head[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+            raise InputError(f"{self.name} is a HEIF still, which is not supported; use JPEG, PNG, WebP or TIFF")
+        if isinstance(self.origin, Path):
+            return self._open(file_url(self.origin), "file")
+        with self.file() as file:
+            return self._open(file, "none")
+
+    def _open(self, target: str | BinaryIO, protocols: str) -> InputContainer:
+        options = {"format_whitelist": _SELF_CONTAINED, "protocol_whitelist": protocols, "fflags": "-genpts"}
+        try:
+            return av.open(target, "r", container_options=options, metadata_errors="surrogateescape")
+        except av.FFmpegError as error:
+            if self.head[4:8] == b"ftyp" or self.head.startswith(b"\x1a\x45\xdf\xa3"):
+                raise self.damaged("its header or index is missing or unreadable") from error
+            raise InputError(
+                f"{self.name} is not a video or still in a supported format "
+                "(playlists and other files that point to media elsewhere are not followed)"
+            ) from error
+
+    def footage(self, container: InputContainer) -> list[av.VideoStream]:
+        """The real video tracks, without cover art and chapter thumbnails. There is at least one."""
+        streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_FOOTAGE]
+        if not streams:
+            raise InputError(f"{self.name} has no video track")
+        return streams
+
+    def check_size(self, width: int, height: int) -> None:
+        if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+            raise self.too_large(f"{width}x{height}")
+
+    def too_large(self, size: str) -> InputError:
+        return InputError(
+            f"{self.name} is {size}; the limits are {MAX_SIDE} pixels a side and {MAX_PIXELS // 10**6} megapixels"
+        )
+
+    def damaged(self, cause: str) -> DamagedMediaError:
+        return DamagedMediaError(f"{self.name} is truncated or damaged: {cause}")
+
+
+def file_url(path: Path) -> str:
+    """The path as FFmpeg must be given it, or it would take `concat:a|b` for a protocol."""
+    return f"file:{path.absolute()}"
+
+
+def format_name(container: InputContainer) -> str:
+    return container.format.name.split(",")[0]
+
+
+class _Rejoined:
+    """An unseekable file whose first bytes were read already."""
+
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head, self._rest = head, rest
+
+    def read(self, size: int = -1) -> bytes:
+        taken = self._head if size < 0 else self._head[:size]
+        self._head = self._head[len(taken) :]
+        return taken + self._rest.read(size if size < 0 else size - len(taken))

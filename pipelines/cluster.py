@@ -1,0 +1,125 @@
+"""Joining the user's Ray cluster, or starting a private one on this machine."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+PRIVATE_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this pins the node to 127.0.0.1 on Linux too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # Ray would otherwise report that reporting is off.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+}
+
+# Nothing reads an embedded Ray's metrics, and its idle processes would take CPU from the work.
+LEAN_SETTINGS = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What may be asked of the connected Ray. On an autoscaling cluster these are its upper limits."""
+
+    embedded: bool
+    cpus: float
+    gpus: float
+    largest_node_cpus: float
+    cores: int  # How many processes are worth keeping busy now.
+
+
+@contextmanager
+def connect() -> Iterator[Cluster]:
+    """Use the cluster in RAY_ADDRESS (which Ray also sets inside a job), or else an embedded one."""
+    embedded = os.environ.get("RAY_ADDRESS", "") in ("", "local")
+    with _embedded() if embedded else _joined() as cluster:
+        _quieten()
+        yield cluster
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    """The environment for starting a Ray head that talks to no other machine.
+
+    A head asks three clouds' metadata addresses where it runs, unless its home folder has a cluster config.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {**PRIVATE_SETTINGS, "HOME": str(folder)}
+
+
+@contextmanager
+def _joined() -> Iterator[Cluster]:
+    import ray
+    from ray._private.state import state
+
+    with ray.init(logging_level=logging.ERROR, log_to_driver=False):
+        present = ray.cluster_resources()
+        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        limits = state.get_max_resources_from_cluster_config()
+        if limits:
+            nodes += [group.resources.get("CPU", 0) for group in state.get_cluster_config().node_group_configs]
+        cpus, gpus = (max(present.get(name, 0), (limits or {}).get(name, 0)) for name in ("CPU", "GPU"))
+        yield Cluster(False, cpus, gpus, largest_node_cpus=max(nodes), cores=int(present.get("CPU", 0)))
+
+
+@contextmanager
+def _embedded() -> Iterator[Cluster]:
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with (
+        tempfile.TemporaryDirectory(prefix="fm", ignore_cleanup_errors=True) as scratch,
+        _environment({**LEAN_SETTINGS, **PRIVATE_SETTINGS, **token}),
+    ):
+        import ray
+        from ray._private import ray_constants
+        from ray._private.utils import get_num_cpus
+
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the environment on import, which may have come earlier.
+        cores = get_num_cpus()  # Unlike os.cpu_count, this respects a container's limit.
+        cpus = 2 * cores  # Trainers and their feeders wait for each other, so they may share cores.
+        workers_environment = {"HOME": str(Path.home())}  # For credentials and model caches.
+        with _environment(private_home(Path(scratch))):
+            context = ray.init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                runtime_env={"env_vars": workers_environment},
+            )
+        with context:
+            yield Cluster(True, cpus, ray.cluster_resources().get("GPU", 0), largest_node_cpus=cpus, cores=cores)
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _quieten() -> None:
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)

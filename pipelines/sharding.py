@@ -1,0 +1,98 @@
+"""Cutting one group of sources into Parquet shards: the unit of work of `flowmark corpus`. Needs no Ray."""
+
+import hashlib
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flowmark.errors import InputError
+from flowmark.training.clips import FORMAT_VERSION, SCHEMA, cut
+from pipelines.storage import Entry, Location
+
+SHARD_BYTES = 256 * 2**20
+PARTS = "parts"
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Sources of one split that are cut together."""
+
+    split: str
+    sources: list[Entry]
+    clips_per_source: int | None
+
+    @property
+    def name(self) -> str:
+        return digest([FORMAT_VERSION, asdict(self)])
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Group":
+        fields = json.loads(text)
+        return cls(**fields | {"sources": [Entry(**source) for source in fields["sources"]]})
+
+
+@dataclass
+class Part:
+    """What came of a group. It is stored once the shards are, so that a rerun skips the group."""
+
+    split: str
+    shards: dict[str, int] = field(default_factory=dict)
+    sha256: dict[str, str] = field(default_factory=dict)  # Of each readable source.
+    skipped: dict[str, str] = field(default_factory=dict)
+    clips: int = 0
+    stills: int = 0
+
+
+def shard_group(group: Group, media: Location, corpus: Location) -> Part:
+    part = Part(group.split)
+    rows = (row for source in group.sources for row in _rows(source.name, media, group.clips_per_source, part))
+    for first in rows:
+        name = f"{group.split}/{group.name}-{len(part.shards)}.parquet"
+        with (corpus / name).staged() as draft:
+            with pq.ParquetWriter(
+                draft, SCHEMA, compression="none", use_dictionary=False, write_statistics=False
+            ) as out:
+                size = 0
+                for row in itertools.chain([first], rows):
+                    out.write_batch(row)
+                    size += row.nbytes
+                    if size >= SHARD_BYTES:
+                        break
+            part.shards[name] = pq.read_metadata(draft).num_rows
+    (corpus / PARTS / f"{group.name}.json").write_json(asdict(part))
+    return part
+
+
+def _rows(name: str, media: Location, limit: int | None, part: Part) -> Iterator[pa.RecordBatch]:
+    """One batch per clip. They wait on disk until the source has been read, so that a damaged one leaves none."""
+    with tempfile.TemporaryFile() as spool, (media / name).fetched() as path:
+        try:
+            with pa.ipc.new_stream(spool, SCHEMA) as writer:
+                for clip in itertools.islice(cut(path), limit):
+                    writer.write_batch(clip.to_row(name))
+        except InputError as error:
+            part.skipped[name] = str(error).replace(str(path), name)
+            return
+        with path.open("rb") as content:
+            part.sha256[name] = hashlib.file_digest(content, "sha256").hexdigest()
+        spool.seek(0)
+        for row in pa.ipc.open_stream(spool):
+            if row["frames"][0].as_py() == 1:
+                part.stills += 1
+            else:
+                part.clips += 1
+            yield row

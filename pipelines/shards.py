@@ -1,0 +1,83 @@
+"""A sharded corpus in storage: its manifest, and reading any row of it. Needs no Ray."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from flowmark.errors import InputError
+from flowmark.training.clips import FORMAT_VERSION
+from pipelines.storage import Location
+
+MANIFEST = "manifest.json"
+TRAIN, VALIDATION = SPLITS = ("train", "validation")
+SKIPPED_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    counts: dict[str, dict[str, int]]  # By split: sources, clips and stills.
+    shards: dict[str, dict[str, int]]  # By split: the rows in each file.
+    validation_sources: list[str]
+    skipped: dict[str, str]  # The reason for each file.
+
+    @classmethod
+    def read(cls, corpus: Location) -> "Manifest":
+        fields = (corpus / MANIFEST).read_json()
+        version = fields.pop("shard_format", None)
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{corpus} has shard format {version}; this release reads format {FORMAT_VERSION}. "
+                "Upgrade FlowMark, or make the shards again with `flowmark corpus`."
+            )
+        return cls(**fields)
+
+    def describe_skipped(self) -> list[str]:
+        lines = [f"Skipped {name}: {reason}" for name, reason in islice(self.skipped.items(), SKIPPED_SHOWN)]
+        unseen = len(self.skipped) - len(lines)
+        return [*lines, f"Skipped {unseen} more; {MANIFEST} lists them all."] if unseen else lines
+
+    def write(self, corpus: Location) -> None:
+        (corpus / MANIFEST).write_json({"shard_format": FORMAT_VERSION, **asdict(self)})
+
+
+def is_sharded(corpus: Location) -> bool:
+    """Whether this is the output of `flowmark corpus`, and not media that has a manifest of its own."""
+    try:
+        fields = (corpus / MANIFEST).read_json()
+    except (FileNotFoundError, InputError):
+        return False
+    return isinstance(fields, dict) and "shard_format" in fields
+
+
+class Rows:
+    """The compressed rows of one split, by number. Each is its own Parquet row group, so any order is cheap."""
+
+    def __init__(self, corpus: Location, shards: dict[str, int]) -> None:
+        self._files = [corpus / name for name in shards]
+        self._starts = np.cumsum([0, *shards.values()])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, numbers: Iterable[int]) -> Iterator[bytes]:
+        for number in numbers:
+            shard = int(np.searchsorted(self._starts, number, side="right")) - 1
+            row = _open(self._files[shard]).read_row_group(number - self._starts[shard], ["data"], use_threads=False)
+            yield row["data"][0].as_py()
+
+    def spread(self, count: int) -> Iterator[bytes]:
+        """The same `count` rows each time, evenly spaced over the split."""
+        return self.read(np.arange(count) * len(self) // count)
+
+
+@lru_cache(maxsize=64)
+def _open(shard: Location) -> pq.ParquetFile:
+    try:
+        return pq.ParquetFile(shard.filesystem.open_input_file(shard.path))
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(f"The shard {shard} is missing or damaged ({error}). Run `flowmark corpus` again.") from error

@@ -1,0 +1,49 @@
+"""Which sources train, which validate, and which are cut together."""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
+
+from pipelines.sharding import Group
+from pipelines.shards import SPLITS, TRAIN, VALIDATION
+from pipelines.storage import Entry
+
+VALIDATION_SHARE = 0.1
+GROUP_BYTES = 16 * 2**20
+
+
+def _lot(name: str) -> float:
+    """A number in [0, 1) that depends on the name alone, so that a source keeps its side as the corpus grows."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:6]) / 2**48
+
+
+def choose_threshold(names: Collection[str]) -> float:
+    """Sources whose lot is below this validate. It leaves the usual share only to keep a side from being empty."""
+    lots = sorted(map(_lot, names))
+    return min(max(VALIDATION_SHARE, lots[1]), lots[-1]) if len(lots) > 1 else 0.0
+
+
+def varied(sources: list[Entry]) -> list[Entry]:
+    """File types in turn, so that a few videos among many stills are not missed."""
+    by_type = defaultdict(list)
+    for source in sorted(sources, key=lambda source: _lot(source.name[::-1])):
+        by_type[PurePosixPath(source.name).suffix.lower()].append(source)
+    return [source for turn in itertools.zip_longest(*by_type.values()) for source in turn if source]
+
+
+def make_groups(sources: list[Entry], threshold: float, clips_per_source: int | None) -> Iterator[Group]:
+    for split in SPLITS:
+        members: list[Entry] = []
+        size = 0
+        for source in sources:
+            if split != (VALIDATION if _lot(source.name) < threshold else TRAIN):
+                continue
+            members.append(source)
+            size += source.size
+            if size >= GROUP_BYTES:
+                yield Group(split, members, clips_per_source)
+                members, size = [], 0
+        if members:
+            yield Group(split, members, clips_per_source)

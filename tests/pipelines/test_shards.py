@@ -1,0 +1,127 @@
+"""Cutting, splitting, storing and reading shards: everything of `flowmark corpus` that needs no Ray."""
+
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flowmark.errors import InputError
+from flowmark.media.reader import read_pictures
+from flowmark.training.clips import SCHEMA, cut
+from pipelines import sharding
+from pipelines.sharding import Group, shard_group
+from pipelines.shards import Manifest, Rows, is_sharded
+from pipelines.splitting import choose_threshold, make_groups, varied
+from pipelines.storage import Entry, Location
+from tests.pipelines.conftest import scene, write_video
+
+GOLDEN = Path(__file__).parents[1] / "golden/shards"
+
+
+def shown(source):
+    return np.stack([picture.rgb() for picture in read_pictures(source)]).astype(float)
+
+
+def validation_names(names):
+    groups = make_groups([Entry(name, 1, 0) for name in names], choose_threshold(names), None)
+    return {source.name for group in groups if group.split == "validation" for source in group.sources}
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [(1, [(0, 1)]), (12, [(0, 12)]), (16, [(0, 16)]), (25, [(0, 16)]), (36, [(0, 16), (10, 16), (20, 16)])],
+)
+def test_clips_are_16_frames_every_10(tmp_path, frames, expected):
+    clips = list(cut(write_video(tmp_path / "video.mp4", scene(0, frames))))
+    assert [(clip.first_frame, clip.frames) for clip in clips] == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        ((96, 64), {}),
+        ((96, 64), {"rotation": 90}),
+        ((96, 64), {"pixel_format": "yuvj420p"}),
+        ((96, 64), {"pixel_format": "yuv422p10le"}),
+        ((95, 63), {"pixel_format": "yuv444p"}),
+    ],
+)
+def test_a_clip_looks_like_its_source_as_displayed(tmp_path, size, options):
+    video = write_video(tmp_path / "video.mp4", scene(1, 26, *size), **options)
+    source, clip = shown(video)[10:], shown(io.BytesIO(list(cut(video))[1].data))
+    assert clip.shape == source.shape
+    assert abs((clip - source).mean()) < 0.3
+    assert (clip - source).std() < 3
+
+
+def test_a_still_keeps_its_bytes(media):
+    assert [clip.data for clip in cut(media / "d.jpg")] == [(media / "d.jpg").read_bytes()]
+
+
+def test_unreadable_files_leave_a_reason_and_no_rows(media, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharding, "SHARD_BYTES", 20_000)
+    source, corpus = Location.parse(media), Location.parse(tmp_path)
+    files = [entry for entry in source.files() if entry.name != ".DS_Store"]
+    part = shard_group(Group("train", files, None), source, corpus)
+
+    assert part.skipped["empty.mp4"] == "empty.mp4 is empty"
+    assert "truncated or damaged" in part.skipped["truncated.mp4"]
+    assert "not a video or still" in part.skipped["credits.csv"]
+    assert (part.clips, part.stills) == (6, 2)
+    assert len(part.shards) > 1
+    table = pq.read_table([tmp_path / name for name in part.shards])
+    assert set(table["source"].to_pylist()) == set(part.sha256) == {entry.name for entry in files} - set(part.skipped)
+    order = [7, 0, 3, 3, 4, 1, 6, 2, 5]
+    assert list(Rows(corpus, part.shards).read(order)) == table["data"].take(order).to_pylist()
+
+
+@given(st.sets(st.text(min_size=1), min_size=1, max_size=8))
+def test_neither_side_is_empty_given_two_sources(names):
+    validation = validation_names(names)
+    assert validation < names
+    assert bool(validation) == (len(names) > 1)
+
+
+def test_a_tenth_validates_and_keeps_its_side_as_the_corpus_grows():
+    names = [f"{number}.jpg" for number in range(2000)]
+    assert 160 < len(validation_names(names)) < 240
+    assert validation_names(names[:500]) == validation_names(names) & set(names[:500])
+
+
+def test_an_excerpt_finds_the_one_video_among_stills():
+    sources = [Entry(f"{number}.jpg", 1, 0) for number in range(100)] + [Entry("only.mp4", 1, 0)]
+    assert "only.mp4" in [source.name for source in varied(sources)[:2]]
+
+
+def test_golden_shards_are_still_read():
+    corpus = Location.parse(GOLDEN)
+    manifest = Manifest.read(corpus)
+    assert manifest.validation_sources == ["still.png"]
+    assert all(pq.read_schema(GOLDEN / name).equals(SCHEMA, check_metadata=True) for name in manifest.shards["train"])
+    (clip,) = Rows(corpus, manifest.shards["train"]).spread(1)
+    (still,) = Rows(corpus, manifest.shards["validation"]).spread(1)
+    # Frame n of the clip is flat grey at level 40 + 10 n.
+    assert shown(io.BytesIO(clip)).mean(axis=(1, 2, 3)) == pytest.approx(range(40, 200, 10), abs=1.5)
+    assert shown(io.BytesIO(still))[0, 0, 0].tolist() == [200, 100, 50]
+
+
+def test_other_formats_and_missing_shards_are_named(tmp_path):
+    corpus = Location.parse(shutil.copytree(GOLDEN, tmp_path / "shards"))
+    shards = Manifest.read(corpus).shards["train"]
+    (corpus / next(iter(shards))).delete()
+    with pytest.raises(InputError, match="missing or damaged"):
+        list(Rows(corpus, shards).read([0]))
+    (corpus / "manifest.json").write_json({"shard_format": 2})
+    with pytest.raises(InputError, match="shard format 2; this release reads format 1"):
+        Manifest.read(corpus)
+
+
+@pytest.mark.parametrize("content", ['{"files": []}', '["shard_format"]', "not JSON"])
+def test_media_with_a_manifest_of_its_own_is_not_taken_for_shards(tmp_path, content):
+    (tmp_path / "manifest.json").write_text(content)
+    assert not is_sharded(Location.parse(tmp_path))

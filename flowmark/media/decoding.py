@@ -1,6 +1,6 @@
 """From a container to packets, and from one track's packets to pictures, with damage reported."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from typing import cast

@@ -5,7 +5,6 @@ from functools import cache
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation
 
 from flowmark.errors import InputError
 from flowmark.media import planes
@@ -18,7 +17,6 @@ _GRID_SPAN = np.array([219, 224, 224], np.float32)
 _BT601 = 6
 # Red's and blue's share of luma, by FFmpeg's number for the matrix.
 _LUMA_SHARES = {1: (0.2126, 0.0722), _BT601: (0.299, 0.114), 9: (0.2627, 0.0593)}
-_ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 @cache
@@ -118,7 +116,7 @@ class Picture:
             max(1, round(width * scale)),
             max(1, round(height * scale)),
             "rgb24",
-            interpolation=(Interpolation.AREA if scale < 1 else Interpolation.BILINEAR) | _ACCURATE,
+            interpolation=planes.ACCURATE,
             threads=1,
         )
         return self.orientation.displayed(converted.to_ndarray()).copy()

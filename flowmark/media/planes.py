@@ -8,11 +8,15 @@ from functools import cache, lru_cache
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, VideoReformatter
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 _PLANAR = re.compile(r"((yuv[aj]?4\d\dp|gbra?p|gray)(9|1[0246])?)([lb]e)?")
 _PACKED = re.compile(r"(a?rgba?|a?bgra?|0rgb|0bgr|rgb0|bgr0|ya)(8|16|24|48|64)?([lb]e)?")
+_INTERLEAVED = (("gray", "ya8", "rgb24", "rgba"), ("gray16be", "ya16be", "rgb48be", "rgba64be"))
 _ROWS_MEASURED = 64
+
+# swscale's default conversion from YUV to RGB is darker by about a level.
+ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,21 @@ def components(frame: av.VideoFrame) -> list[np.ndarray]:
     order = re.sub(r"(8|16|24|48|64).*", "", name)
     interleaved = _samples(frame, 0, len(order))
     return [interleaved[:, order.index(letter) :: len(order)] for letter in ("rgb" if family == "rgb" else "y")]
+
+
+def interleaved(frame: av.VideoFrame) -> np.ndarray:
+    """[height, width, channels] of grey or RGB, then any alpha, in 8 or 16 bits."""
+    layout = layout_of(frame.format.name)
+    channels = (1 if layout.family == "grey" else 3) + layout.alpha
+    packed = frame.reformat(format=_INTERLEAVED[layout.bits > 8][channels - 1], interpolation=ACCURATE, threads=1)
+    return _with_plain_rows(_samples(packed, 0, channels)).reshape(frame.height, frame.width, channels)
+
+
+def from_interleaved(samples: np.ndarray) -> av.VideoFrame:
+    height, width, channels = np.atleast_3d(samples).shape
+    frame = av.VideoFrame(width, height, _INTERLEAVED[samples.itemsize > 1][channels - 1])
+    _samples(frame, 0, channels)[...] = samples.reshape(height, -1)
+    return frame
 
 
 def _samples(frame: av.VideoFrame, index: int, per_pixel: int) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 from flowmark.errors import InputError
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
+from flowmark.media.planes import from_interleaved
 from flowmark.media.source import MAX_PIXELS, Source
 
 if TYPE_CHECKING:
@@ -28,8 +29,7 @@ _SIGNATURES = {
     "AVIF": rb"....ftypavif",
 }
 _DECODERS = {"JPEG": "mjpeg", "PNG": "png", "TIFF": "tiff"}
-_PIXEL_FORMATS = {"L": "gray", "LA": "ya8", "RGB": "rgb24", "RGBA": "rgba"}
-ORIENTATION_TAG = 274
+_ORIENTATION_TAG = 274
 _BITS_TAG = 258
 _PNG_DEPTH_OFFSET = 24
 
@@ -57,13 +57,14 @@ def read_stills(source: Source) -> Iterator[Still]:
     with source.file() as file:
         data = file.read()
     with _errors_named(source):
-        image = Image.open(io.BytesIO(data), formats=[kind])
+        image, pixels = (Image.open(io.BytesIO(data), formats=[kind]) for _ in range(2))
         pages = page_count(image)
     for page in range(pages):
         with _errors_named(source):
             image.seek(page)
+            pixels.seek(page)
             source.check_size(*image.size)
-            still = _decode(source, kind, data, image)
+            still = _decode(source, kind, data, image, pixels)
         yield still
 
 
@@ -89,24 +90,31 @@ def _errors_named(source: Source) -> Iterator[None]:
         raise source.damaged(str(error)) from error
 
 
-def _decode(source: Source, kind: str, data: bytes, image: "Image") -> Still:
+def _decode(source: Source, kind: str, data: bytes, image: "Image", pixels: "Image") -> Still:
+    """`pixels` is a second reader of the same page, since loading a TIFF removes tags from it."""
     if image.mode in ("I", "F", "LAB"):
         raise InputError(f"{source.name} has {image.mode} samples; grey, RGB and CMYK of up to 16 bits are supported")
     deep = _bits(kind, data, image) > 8
     if deep and image.mode == "CMYK":
         raise InputError(f"{source.name} is 16-bit CMYK; CMYK is supported at 8 bits")
-    inks = None
-    if kind == "JPEG" and image.mode != "CMYK":
-        image.draft(None, (1, 1))
-        image.load()  # At an eighth of the size, only to find truncation, which FFmpeg paints over.
+    orientation = Orientation.from_exif(image.getexif().get(_ORIENTATION_TAG))
+
+    def stored(mode: str) -> np.ndarray:
+        samples = np.asarray(pixels.convert(mode))
+        return orientation.stored(samples) if kind == "TIFF" else samples  # Pillow turns only TIFFs upright.
+
+    inks = stored("CMYK") if image.mode == "CMYK" else None
+    if kind == "JPEG" and inks is None:
+        pixels.draft(None, (1, 1))
+        pixels.load()  # At an eighth of the size, only to find truncation, which FFmpeg paints over.
         frame = _native_frame(kind, data)
-    elif deep and image.tell() == 0:  # Pillow would cut colour to 8 bits.
+    elif image.mode.startswith("I;16"):
+        frame = from_interleaved(stored(image.mode))
+    elif deep and image.tell() == 0:  # Pillow would cut the samples to 8 bits.
         frame = _native_frame(kind, data)
     else:
-        inks = np.asarray(image) if image.mode == "CMYK" else None
-        frame = _frame_of(image)
-    # Read last: when Pillow loads a TIFF it turns the samples upright and removes the tag.
-    orientation = Orientation.from_exif(image.getexif().get(ORIENTATION_TAG))
+        colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        frame = from_interleaved(stored(colours + "A" * image.has_transparency_data))
     return Still(kind, data, image, Picture.from_frame(frame, orientation=orientation), inks)
 
 
@@ -125,13 +133,3 @@ def _native_frame(kind: str, data: bytes) -> av.VideoFrame:
     if not frames:
         raise ValueError("it holds no picture")
     return frames[0]
-
-
-def _frame_of(image: "Image") -> av.VideoFrame:
-    if image.mode.startswith("I;16"):
-        return av.VideoFrame.from_ndarray(np.array(image, np.uint16), "gray16le")
-    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if image.has_transparency_data else "")
-    samples = np.asarray(image.convert(mode)).reshape(image.height, -1)
-    frame = av.VideoFrame(image.width, image.height, _PIXEL_FORMATS[mode])
-    np.frombuffer(frame.planes[0], np.uint8).reshape(image.height, -1)[:, : samples.shape[1]] = samples
-    return frame

@@ -1,0 +1,143 @@
+"""Carrying over the MP4 and QuickTime boxes that FFmpeg's muxer drops or paraphrases.
+
+They are tags of every vendor, cover art, the descriptions of timed-metadata tracks, and some HDR and 360-degree data.
+The muxer is made to leave room in the `moov` box, which is then replaced in place, so that no media offset moves.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+Box = tuple[bytes, bytes]  # Type and content.
+
+_USER_DATA = (b"udta", b"meta", b"uuid")
+_PICTURE_DATA = (b"amve", b"mdcv", b"clli", b"st3d", b"sv3d", b"gama")
+_DOLBY_VISION = (b"dvcC", b"dvvC", b"dvwC")
+_XMP_UUID = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
+_SAMPLE_DESCRIPTIONS = (b"mdia", b"minf", b"stbl", b"stsd")
+_DESCRIPTIONS_HEADER, _VISUAL_HEADER = 8, 78
+
+
+@dataclass(frozen=True)
+class Movie:
+    """The boxes of a source file."""
+
+    moov: bytes
+    xmp: list[Box]
+    streamable: bool  # The index comes before the media.
+
+    @classmethod
+    def read(cls, path: Path) -> "Movie":
+        moov, xmp, order = b"", [], []
+        with path.open("rb") as file:
+            for kind, _, length in _walk(file):
+                order.append(kind)
+                if kind == b"moov" and not moov:
+                    moov = file.read(length)
+                elif kind == b"uuid" and length > 16 and file.read(16) == _XMP_UUID:
+                    xmp.append((kind, _XMP_UUID + file.read(length - 16)))
+        return cls(moov, xmp, [kind for kind in order if kind in (b"moov", b"mdat")][:1] == [b"moov"])
+
+    def room_needed(self) -> int:
+        """No less than `graft` can add to the `moov` box."""
+        tracks = _tracks(self.moov).values()
+        carried = [_join(_only(boxes, (*_USER_DATA, b"tref"))) for boxes in (self.moov, *tracks)]
+        carried += [_find(track, *_SAMPLE_DESCRIPTIONS) + _find(track, b"mdia", b"hdlr") for track in tracks]
+        return sum(len(each) + 64 for each in carried)
+
+    def graft(self, path: Path, data_tracks: set[int], dolby_vision_tracks: set[int]) -> None:
+        """Put our boxes into the finished file at `path`, whose tracks have the same IDs as ours."""
+        originals = _tracks(self.moov)
+
+        def grafted(track: bytes) -> bytes:
+            number = _track_id(track)
+            original = originals.get(number)
+            if original is None or (number not in data_tracks and _handler(original) != _handler(track)):
+                return track
+            if number in data_tracks:
+                track = _take(track, original, (b"tref",))
+                track = _edit(track, (b"mdia", b"hdlr"), lambda _: _find(original, b"mdia", b"hdlr"))
+                track = _edit(track, _SAMPLE_DESCRIPTIONS, lambda _: _find(original, *_SAMPLE_DESCRIPTIONS))
+            elif _handler(track) == b"vide":
+                kinds = _PICTURE_DATA + (_DOLBY_VISION if number in dolby_vision_tracks else ())
+                descriptions = _find(original, *_SAMPLE_DESCRIPTIONS)
+                track = _edit(track, _SAMPLE_DESCRIPTIONS, lambda ours: _with_picture_data(ours, descriptions, kinds))
+            return _take(track, original, _USER_DATA)
+
+        with path.open("rb+") as file:
+            start, length = next((start, length) for kind, start, length in _walk(file) if kind == b"moov")
+            written = [(kind, grafted(box) if kind == b"trak" else box) for kind, box in _split(file.read(length))]
+            moov = _take(_join(written), self.moov, _USER_DATA)
+            file.seek(start)
+            file.write(_join([(b"moov", moov), (b"free", bytes(length - len(moov) - 8))]))
+            file.seek(0, io.SEEK_END)
+            file.write(_join(self.xmp))
+
+
+def _walk(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
+    """Each box's type, start and length of content, with the file positioned at that content."""
+    end, start = file.seek(0, io.SEEK_END), 0
+    while start + 8 <= end:
+        file.seek(start)
+        size, kind = int.from_bytes(file.read(4)), file.read(4)
+        size = int.from_bytes(file.read(8)) if size == 1 else size or end - start
+        length = start + size - file.tell()
+        if length < 0 or start + size > end:
+            return
+        yield kind, start, length
+        start += size
+
+
+def _split(data: bytes) -> list[Box]:
+    file = io.BytesIO(data)
+    return [(kind, file.read(length)) for kind, _, length in _walk(file)]
+
+
+def _join(boxes: list[Box]) -> bytes:
+    return b"".join((len(content) + 8).to_bytes(4) + kind + content for kind, content in boxes)
+
+
+def _only(data: bytes, kinds: tuple[bytes, ...]) -> list[Box]:
+    return [box for box in _split(data) if box[0] in kinds]
+
+
+def _find(data: bytes, *path: bytes) -> bytes:
+    for kind in path:
+        data = next((content for _, content in _only(data, (kind,))), b"")
+    return data
+
+
+def _edit(data: bytes, path: tuple[bytes, ...], change: Callable[[bytes], bytes]) -> bytes:
+    if not path:
+        return change(data)
+    return _join([(kind, _edit(box, path[1:], change) if kind == path[0] else box) for kind, box in _split(data)])
+
+
+def _take(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:
+    """Our boxes, with theirs in place of those of these types."""
+    return _join([box for box in _split(ours) if box[0] not in kinds] + _only(theirs, kinds))
+
+
+def _tracks(moov: bytes) -> dict[int, bytes]:
+    return {_track_id(track): track for _, track in _only(moov, (b"trak",))}
+
+
+def _track_id(track: bytes) -> int:
+    header = _find(track, b"tkhd")
+    return int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16])
+
+
+def _handler(track: bytes) -> bytes:
+    return _find(track, b"mdia", b"hdlr")[8:12]
+
+
+def _with_picture_data(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:
+    original = b"".join(entry[_VISUAL_HEADER:] for _, entry in _split(theirs[_DESCRIPTIONS_HEADER:])[:1])
+    (codec, entry), *later = _split(ours[_DESCRIPTIONS_HEADER:])
+    present = _split(entry[_VISUAL_HEADER:])
+    missing = [box for box in _only(original, kinds) if box[0] not in dict(present)]
+    if not missing:
+        return ours
+    return ours[:_DESCRIPTIONS_HEADER] + _join([(codec, entry[:_VISUAL_HEADER] + _join(present + missing)), *later])

@@ -1,0 +1,90 @@
+"""The video containers that can be written, and what each can hold."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import av
+from av.container import OutputContainer
+
+_H26X = ("libx264", "libx264rgb", "libx265")
+
+
+@dataclass(frozen=True)
+class ContainerKind:
+    suffix: str
+    muxer: str
+    demuxer: str
+    encoders: tuple[str, ...]  # In order of preference, for when the source's own codec cannot stay.
+    holds: frozenset[str] = frozenset()  # Of: rotation, chapters, attachments, cover art, uneven timing.
+    options: dict[str, str] = field(default_factory=dict)
+    only_codecs: frozenset[str] | None = None  # For a muxer that accepts anything, and writes it as nameless data.
+
+    def accepts(self, codec: str, add_stream: Callable[[OutputContainer], object]) -> bool:
+        """Whether the muxer writes a header for the stream. Its own list of codecs is incomplete both ways."""
+        if self.only_codecs is not None and codec not in self.only_codecs:
+            return False
+        try:
+            with av.open(io.BytesIO(), "w", format=self.muxer, metadata_errors="surrogateescape") as trial:
+                add_stream(trial)
+                trial.start_encoding()
+        except (ValueError, av.FFmpegError):
+            return False
+        return True
+
+
+_UNEVEN = frozenset({"uneven timing"})
+_RICH = _UNEVEN | {"rotation", "chapters"}
+_MP4 = ContainerKind(
+    ".mp4",
+    "mp4",
+    "mov",
+    (*_H26X, "libvpx-vp9"),
+    _RICH | {"cover art"},
+    {"strict": "unofficial"},  # Or Dolby Vision, 360-degree and stereo descriptions are left out.
+)
+_TS = ContainerKind(
+    ".ts",
+    "mpegts",
+    "mpegts",
+    _H26X,
+    _UNEVEN,
+    {"mpegts_copyts": "1"},
+    frozenset(
+        {"h264", "hevc", "mpeg2video", "mpeg4", "aac", "aac_latm", "ac3", "eac3", "dts", "truehd", "mp2", "mp3"}
+        | {"opus", "s302m", "dvb_subtitle", "dvb_teletext", "klv", "timed_id3", "smpte_2038"}
+    ),
+)
+_M2TS = replace(
+    _TS,
+    suffix=".m2ts",
+    options=_TS.options | {"mpegts_m2ts_mode": "1"},
+    only_codecs=frozenset(
+        {"h264", "hevc", "mpeg2video", "ac3", "eac3", "dts", "truehd", "pcm_bluray", "hdmv_pgs_subtitle"}
+    ),
+)
+_MPG = ContainerKind(".mpg", "vob", "mpeg", ("mpeg2video", "libx264"), _UNEVEN)
+
+CONTAINERS = {
+    kind.suffix: kind
+    for kind in (
+        _MP4,
+        ContainerKind(
+            ".mkv", "matroska", "matroska", (*_H26X, "libvpx-vp9", "ffv1"), _RICH | {"cover art", "attachments"}
+        ),
+        ContainerKind(".mov", "mov", "mov", (*_H26X, "prores_ks", "png", "ffv1"), _RICH),
+        ContainerKind(".webm", "webm", "matroska", ("libvpx-vp9", "libsvtav1"), _RICH),
+        replace(_MP4, suffix=".m4v"),
+        replace(_MP4, suffix=".3gp", muxer="3gp"),
+        _TS,
+        _M2TS,
+        replace(_M2TS, suffix=".mts"),
+        _MPG,
+        replace(_MPG, suffix=".mpeg"),
+        ContainerKind(".avi", "avi", "avi", ("libx264", "libx264rgb", "ffv1")),
+        ContainerKind(".mxf", "mxf", "mxf", ("libx264", "ffv1")),
+        ContainerKind(".flv", "flv", "flv", ("libx264",), _UNEVEN),
+        ContainerKind(".wmv", "asf", "asf", ("wmv2", "libx264"), _UNEVEN | {"chapters"}),
+        ContainerKind(".ivf", "ivf", "ivf", ("libvpx-vp9", "libsvtav1"), _UNEVEN),
+    )
+}

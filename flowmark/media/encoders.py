@@ -1,0 +1,177 @@
+"""The video encoders, their visually transparent defaults, and the settings that a user may change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import av
+
+from flowmark.errors import InputError
+
+PRESETS = ("ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow", "slower", "veryslow")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    options: Mapping[str, str] = field(default_factory=dict)
+    crf_option: str | None = None
+    default_crf: int = 18
+    crf_range: tuple[int, int] = (0, 51)
+    preset_option: str | None = None
+    presets: tuple[object, ...] = PRESETS  # The encoder's own word for each of PRESETS.
+    lossless_options: Mapping[str, str] | None = None
+    params_option: str | None = None  # Takes the library's own `key=value:...` settings.
+    params: Mapping[str, str] = field(default_factory=dict)
+    # What the bitstream can say, of: captions, interlacing, pixel aspect, size changes.
+    carries: frozenset[str] = frozenset()
+
+    @property
+    def codec(self) -> str:
+        return av.Codec(self.name, "w").canonical_name
+
+
+_RESIZES = frozenset({"size changes"})
+_ASPECT = frozenset({"pixel aspect"})
+_FIELDS = frozenset({"interlacing"})
+_BROADCAST = _RESIZES | _ASPECT | _FIELDS | {"captions"}
+_FINE_QUANTISER = {"qmin": "1", "qmax": "1", "lmin": "1", "mblmin": "1"}
+
+
+def _x264(name: str) -> Encoder:
+    return Encoder(
+        name,
+        crf_option="crf",
+        preset_option="preset",
+        lossless_options={"qp": "0"},
+        params_option="x264-params",
+        carries=_BROADCAST,
+    )
+
+
+def _vpx(name: str, options: Mapping[str, str], crf: int, lossless: Mapping[str, str] | None) -> Encoder:
+    speeds = (8, 7, 6, 5, 4, 4, 2, 1, 0)
+    return Encoder(name, options, "crf", crf, (0, 63), "cpu-used", speeds, lossless, carries=_RESIZES)
+
+
+def _hardware(codec: str) -> list[Encoder]:
+    carries = {"h264": _BROADCAST, "hevc": _BROADCAST - _FIELDS, "av1": _RESIZES}[codec]
+    nvenc_presets = ("p1", "p1", "p2", "p3", "p3", "p4", "p5", "p6", "p7")
+    qsv_presets = ("veryfast", "veryfast", *PRESETS[2:])
+    amf_presets = ("speed",) * 4 + ("balanced",) * 2 + ("quality",) * 3
+    return [
+        Encoder(f"{codec}_nvenc", {"rc": "vbr"}, "cq", 18, (1, 51), "preset", nvenc_presets, carries=carries),
+        Encoder(f"{codec}_qsv", {}, "global_quality", 18, (1, 51), "preset", qsv_presets, carries=carries),
+        Encoder(
+            f"{codec}_amf", {"rc": "qvbr"}, "qvbr_quality_level", 18, (1, 51), "quality", amf_presets, carries=_RESIZES
+        ),
+    ]
+
+
+ENCODERS = {
+    encoder.name: encoder
+    for encoder in (
+        _x264("libx264"),
+        _x264("libx264rgb"),
+        Encoder(
+            "libx265",
+            {"a53cc": "1"},
+            "crf",
+            preset_option="preset",
+            lossless_options={},
+            params_option="x265-params",
+            params={"log-level": "none"},
+            carries=_BROADCAST - _FIELDS,
+        ),
+        _vpx("libvpx-vp9", {"row-mt": "1"}, 15, {"lossless": "1"}),
+        # VP8 treats the bit rate as a ceiling, and cannot combine hidden frames with alpha.
+        _vpx("libvpx", {"b": "200M", "auto-alt-ref": "0"}, 6, None),
+        Encoder(
+            "libsvtav1",
+            crf_option="crf",
+            crf_range=(1, 63),
+            preset_option="preset",
+            presets=(12, 11, 10, 9, 9, 8, 6, 4, 2),
+            params_option="svtav1-params",
+            carries=_RESIZES,
+        ),
+        Encoder("prores_ks", {"vendor": "apl0"}, carries=_FIELDS),
+        Encoder("dnxhd"),
+        Encoder("cfhd"),
+        Encoder("dvvideo", carries=_FIELDS),
+        Encoder("mpeg2video", _FINE_QUANTISER, carries=_BROADCAST),
+        Encoder("mpeg1video", _FINE_QUANTISER, carries=_ASPECT),
+        Encoder("mpeg4", _FINE_QUANTISER, carries=_ASPECT | _FIELDS),
+        Encoder("wmv2", _FINE_QUANTISER),
+        Encoder("mjpeg", _FINE_QUANTISER, carries=_ASPECT | _RESIZES),
+        Encoder("ffv1", {"level": "3", "g": "1", "slicecrc": "1"}, lossless_options={}, carries=_ASPECT | _FIELDS),
+        *(
+            Encoder(name, lossless_options={})
+            for name in ("huffyuv", "ffvhuff", "utvideo", "magicyuv", "png", "qtrle", "v210", "rawvideo")
+        ),
+        *(encoder for codec in ("h264", "hevc", "av1") for encoder in _hardware(codec)),
+    )
+}
+
+# The software encoders of each codec that is not named like its encoder.
+_BY_CODEC = {
+    "h264": ("libx264", "libx264rgb"),
+    "hevc": ("libx265",),
+    "h265": ("libx265",),
+    "av1": ("libsvtav1",),
+    "vp9": ("libvpx-vp9",),
+    "vp8": ("libvpx",),
+    "prores": ("prores_ks",),
+}
+
+
+def encoders_for(codec: str) -> list[Encoder]:
+    """By the name of a codec or of an encoder. Empty if we cannot encode it."""
+    names = _BY_CODEC.get(codec.lower(), (codec.lower(),))
+    return [ENCODERS[name] for name in names if name in ENCODERS]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How video is encoded. What is left out follows the source, or has a visually transparent default."""
+
+    codec: str | None = None
+    crf: float | None = None
+    preset: str | None = None
+    lossless: bool = False
+
+    def __post_init__(self) -> None:
+        if self.codec is not None and not encoders_for(self.codec):
+            raise InputError(f"unknown codec {self.codec!r}; choose from {', '.join([*_BY_CODEC, *ENCODERS])}")
+        if self.preset is not None and self.preset not in PRESETS:
+            raise InputError(f"unknown preset {self.preset!r}; choose from {', '.join(PRESETS)}")
+        if self.crf is not None and self.lossless:
+            raise InputError(f"a CRF ({self.crf:g}) and lossless encoding exclude each other; give one of them")
+        if self.crf is not None and not 0 <= self.crf <= 63:
+            raise InputError(f"CRF {self.crf:g} is out of range: 0 to 51 for H.264 and HEVC, up to 63 for VP9 and AV1")
+
+    def unmet_by(self, encoder: Encoder) -> str | None:
+        if self.lossless and encoder.lossless_options is None:
+            return "has no lossless mode"
+        if self.crf is not None and encoder.crf_option is None:
+            return "has no CRF"
+        return None
+
+    def options(self, encoder: Encoder, params: Mapping[str, str]) -> dict[str, str]:
+        """The options to open `encoder` with. `params` go to its library, if that takes any."""
+        options = dict(encoder.options)
+        params = {**encoder.params, **params}
+        if self.lossless:
+            options |= encoder.lossless_options or {}
+            if encoder.name == "libx265":
+                params["lossless"] = "1"
+        elif encoder.crf_option:
+            crf = encoder.default_crf if self.crf is None else self.crf
+            lowest, highest = encoder.crf_range
+            if not lowest <= crf <= highest:
+                raise InputError(f"CRF {crf:g} is out of range for {encoder.name}: {lowest} to {highest}")
+            options[encoder.crf_option] = f"{crf:g}"
+        if encoder.preset_option:
+            options[encoder.preset_option] = str(encoder.presets[PRESETS.index(self.preset or "medium")])
+        if encoder.params_option and params:
+            options[encoder.params_option] = ":".join(f"{key}={value}" for key, value in params.items())
+        return options

@@ -1,0 +1,140 @@
+"""The output container of a rewrite: its streams, tags and chapters, and the packets that are only copied."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition, Stream
+
+from flowmark.errors import InputError
+from flowmark.media import tags
+from flowmark.media.boxes import Movie
+from flowmark.media.decoding import time_base_of
+from flowmark.media.plan import Plan, Route, codec_name
+from flowmark.media.source import Source, file_url, format_name
+from flowmark.media.track_writer import TrackWriter
+
+_MAX_MOVIE_TIMESCALE = 1_000_000
+
+
+class Output:
+    """Streams keep their order. `writers` and `streams` are keyed by the source's stream index."""
+
+    def __init__(self, path: Path, source: Source, container: InputContainer, plan: Plan) -> None:
+        self.writers: dict[int, TrackWriter] = {}
+        self.streams: dict[int, Stream] = {}
+        self._path, self._source, self._input, self._plan = path, source, container, plan
+        self._movie = Movie.read(Path(source.name)) if plan.grafts else None
+        self._last_dts: dict[int, int] = {}
+        self._container = av.open(
+            file_url(path),
+            "w",
+            format=plan.kind.muxer,
+            container_options=plan.kind.options | self._movie_options(),
+            metadata_errors="surrogateescape",
+        )
+
+    def start(self) -> None:
+        for stream in self._input.streams:
+            self._add(stream)
+        self._container.metadata.update(tags.copied(self._input.metadata))
+        if self._movie:
+            self._container.metadata["comment"] = " " * self._movie.room_needed()  # Replaced by the graft.
+        self._container.set_chapters(self._input.chapters())
+        try:
+            self._container.start_encoding()
+        except OSError:
+            raise
+        except av.FFmpegError as error:
+            raise InputError(
+                f"{self._plan.kind.suffix} cannot hold the tracks of {self._source.name} together; write it as .mkv"
+            ) from error
+
+    def copy(self, packet: av.Packet) -> None:
+        index = packet.stream_index
+        stream = self.streams.get(index)
+        if stream is None or (packet.is_discard and stream.type == "audio" and (packet.pts or 0) > 0):
+            return  # The second kind lies in a stretch that an edit list cuts out.
+        last = self._last_dts.get(index)
+        dts = packet.pts if packet.dts is None else packet.dts
+        if last is not None:
+            # The muxer stops at a timestamp that goes back or, except in Matroska, stands still.
+            tick = 0 if self._plan.kind.demuxer == "matroska" else math.ceil(time_base_of(stream) / packet.time_base)
+            dts = last + max(tick, packet.duration or 0) if dts is None else max(dts, last + tick)
+        packet.dts = self._last_dts[index] = dts or 0
+        packet.pts = max(packet.dts, packet.dts if packet.pts is None else packet.pts)
+        packet.stream = stream
+        self._container.mux(packet)
+
+    def finish(self) -> None:
+        for writer in self.writers.values():
+            writer.finish()
+        self._container.close()
+        if self._movie:
+            ids = [stream.id for stream in self._input.streams]
+            self._movie.graft(
+                self._path,
+                {ids[index] for index, route in self._plan.routes.items() if route is Route.OPAQUE},
+                {ids[index] for index, writer in self.writers.items() if writer.keeps_dolby_vision},
+            )
+
+    def abandon(self) -> None:
+        with suppress(av.FFmpegError, OSError):
+            self._container.close()
+
+    def _add(self, original: Stream) -> None:
+        route = self._plan.routes.get(original.index)
+        metadata = tags.copied(original.metadata, encoded_anew=route is None)
+        stream: Stream
+        if recipe := self._plan.recipes.get(original.index):
+            self.writers[original.index] = writer = TrackWriter(self._container, recipe)
+            stream = writer.stream
+            metadata = self._timecode_tags() | metadata
+        elif route is Route.COPY or (route is Route.OPAQUE and self._plan.kind.muxer == "mov"):
+            stream = self._container.add_stream_from_template(original, opaque=True)
+        elif route is Route.OPAQUE:  # The MP4 muxer takes data of one type only.
+            stream = self._container.add_data_stream("bin_data")
+            stream.time_base = original.time_base
+        else:
+            if route is Route.ATTACH:
+                self._attach(original)
+            return
+        self.streams[original.index] = stream
+        stream.metadata.update(metadata)
+        stream.disposition = original.disposition
+        if format_name(self._input) == self._plan.kind.demuxer:
+            stream.id = original.id
+
+    def _timecode_tags(self) -> dict[str, str]:
+        """The muxer makes a timecode track from these tags of the video."""
+        carriers = [self._input.metadata, *(stream.metadata for stream in self._input.streams.data)]
+        found = {key.lower(): value for each in carriers for key, value in each.items()}
+        return {key: found[key] for key in ("timecode", "reel_name") if key in found}
+
+    def _attach(self, cover: Stream) -> None:
+        with self._source.container() as container:
+            data = bytes(next(container.demux(container.streams[cover.index])))
+        image_type = codec_name(cover).replace("mjpeg", "jpeg")
+        name = cover.metadata.get("filename", f"cover.{image_type.replace('jpeg', 'jpg')}")
+        attachment = self._container.add_attachment(name, f"image/{image_type}", data)
+        attachment.metadata.update(cover.metadata)
+
+    def _movie_options(self) -> dict[str, str]:
+        if self._plan.kind.demuxer != "mov":
+            return {}
+        # A track's late start is stored in this unit, which by default is a whole millisecond.
+        starts = [(stream.start_time or 0) * time_base_of(stream) for stream in self._input.streams]
+        timescale = math.lcm(1000, *(start.denominator for start in starts))
+        options = {"movie_timescale": str(timescale if timescale <= _MAX_MOVIE_TIMESCALE else 90_000)}
+        if self._movie:
+            options["use_stream_ids_as_track_ids"] = "1"
+            if self._movie.streamable:
+                options["movflags"] = "+faststart"
+        elif not tags.fit_itunes(tags.copied(self._input.metadata)) and not self._has_cover():
+            options["movflags"] = "+use_metadata_tags"  # Takes any key, but leaves no place for cover art.
+        return options
+
+    def _has_cover(self) -> bool:
+        return any(stream.disposition & Disposition.attached_pic for stream in self._input.streams)

@@ -1,0 +1,138 @@
+"""Deciding, before any work, what becomes of each stream of a video file."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+
+import av
+from av.container import InputContainer, OutputContainer
+from av.stream import Discard, Disposition, Stream
+
+from flowmark.errors import InputError
+from flowmark.media.containers import CONTAINERS, ContainerKind
+from flowmark.media.encoders import Encoding
+from flowmark.media.orientation import Orientation
+from flowmark.media.recipe import Recipe, Track, UnfitError, choose_recipe
+from flowmark.media.source import Source, format_name
+
+_RATE_TOLERANCE = 0.001
+
+
+class Route(Enum):
+    COPY = auto()  # Packet by packet.
+    OPAQUE = auto()  # As nameless data, to which the source's own description is grafted.
+    ATTACH = auto()  # Cover art, as a Matroska attachment.
+    IMPLIED = auto()  # Comes back from the chapters, the timecode tag or the grafted tags.
+
+
+@dataclass
+class Plan:
+    kind: ContainerKind
+    grafts: bool  # Both files are of the MP4 family.
+    recipes: dict[int, Recipe] = field(default_factory=dict)
+    routes: dict[int, Route] = field(default_factory=dict)
+    not_carried: list[str] = field(default_factory=list)
+
+
+def make_plan(
+    source: Source, container: InputContainer, tracks: list[Track], kind: ContainerKind, encoding: Encoding
+) -> Plan:
+    """Raises InputError, naming a container that works, if this one would lose something."""
+    own = [CONTAINERS[suffix] for suffix in [Path(source.name).suffix.lower()] if suffix in CONTAINERS]
+    alternatives = [*own, *(CONTAINERS[suffix] for suffix in (".mkv", ".mov", ".mp4", ".ts"))]
+    try:
+        return _plan(container, tracks, kind, encoding, alternatives)
+    except UnfitError as error:
+        problem = f"{source.name} cannot be written as {kind.suffix} without losing {error}"
+    for alternative in alternatives:
+        try:
+            _plan(container, tracks, alternative, encoding, alternatives)
+        except UnfitError:
+            continue
+        raise InputError(f"{problem}; write it as {alternative.suffix} instead")
+    raise InputError(
+        f"{problem}; " + ("choose another codec, or none" if encoding.codec else "no container holds it all")
+    )
+
+
+def _plan(
+    container: InputContainer,
+    tracks: list[Track],
+    kind: ContainerKind,
+    encoding: Encoding,
+    alternatives: list[ContainerKind],
+) -> Plan:
+    plan = Plan(kind, _grafts(container, kind))
+    if container.chapters() and "chapters" not in kind.holds:
+        raise UnfitError("its chapters")
+    footage = {track.stream.index for track in tracks}
+    for stream in container.streams:
+        if stream.index in footage:
+            continue
+        if route := _route(container, stream, kind):
+            plan.routes[stream.index] = route
+        elif any(_route(container, stream, alternative) for alternative in alternatives):
+            raise UnfitError(f"its {stream_name(stream)}")
+        else:
+            plan.not_carried.append(stream_name(stream))
+    for track in tracks:
+        if track.first.orientation != Orientation() and "rotation" not in kind.holds:
+            raise UnfitError("its rotation")
+        if "uneven timing" not in kind.holds and format_name(container) != kind.demuxer and _is_uneven(track.stream):
+            raise UnfitError("its variable frame rate")
+        plan.recipes[track.stream.index] = choose_recipe(track, kind, encoding)
+    return plan
+
+
+def _grafts(container: InputContainer, kind: ContainerKind) -> bool:
+    return format_name(container) == kind.demuxer == "mov"
+
+
+def _is_uneven(stream: av.VideoStream) -> bool:
+    return not (stream.average_rate and stream.base_rate) or (
+        abs(stream.average_rate / stream.base_rate - 1) > _RATE_TOLERANCE
+    )
+
+
+def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Route | None:
+    grafts = _grafts(container, kind)
+    if stream.disposition & Disposition.timed_thumbnails:
+        return None
+    if stream.disposition & Disposition.attached_pic:
+        if grafts:
+            return Route.IMPLIED
+        if "cover art" not in kind.holds:
+            return None
+        if "attachments" in kind.holds:
+            return Route.ATTACH
+    elif stream.type == "attachment":
+        return Route.COPY if "attachments" in kind.holds else None
+    elif stream.type == "data" and format_name(container) == "mov":
+        is_chapter_text = stream.discard == Discard.all and bool(container.chapters())
+        if is_chapter_text or "timecode" in stream.metadata:
+            return Route.IMPLIED
+        return Route.OPAQUE if grafts else None
+    elif stream.type == "data" and kind.demuxer != format_name(container):
+        return None
+
+    def add_stream(trial: OutputContainer) -> None:
+        if kind.muxer == "mxf":  # It refuses any file that does not begin with video.
+            trial.add_stream("mpeg2video", 25)
+        trial.add_stream_from_template(stream, opaque=True)
+
+    return Route.COPY if kind.accepts(codec_name(stream), add_stream) else None
+
+
+def codec_name(stream: Stream) -> str:
+    if stream.codec_context is not None:
+        return stream.codec_context.codec.canonical_name
+    return getattr(stream, "name", None) or stream.metadata.get("handler_name", "unknown codec")
+
+
+def stream_name(stream: Stream) -> str:
+    if stream.disposition & Disposition.timed_thumbnails:
+        return "chapter thumbnails"
+    if stream.disposition & Disposition.attached_pic:
+        return "cover art"
+    what = "attachment" if stream.type == "attachment" else f"{stream.type} track {stream.index}"
+    return f"{what} ({codec_name(stream)})"

@@ -1,0 +1,182 @@
+"""Choosing and opening an encoder that loses nothing of a video track."""
+
+import os
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import av
+from av.codec.context import Flags
+from av.container import OutputContainer
+from av.video.reformatter import ColorRange
+
+from flowmark.errors import InputError
+from flowmark.media import hdr
+from flowmark.media.containers import ContainerKind
+from flowmark.media.encoders import ENCODERS, Encoder, Encoding, encoders_for
+from flowmark.media.picture import Picture
+from flowmark.media.planes import Layout, is_full_range, layout_of
+from flowmark.media.timing import frame_rate
+
+_PROGRESSIVE, _TOP_FIELD_FIRST = 1, 2
+_UNSPECIFIED, _IDENTITY_MATRIX = 2, 0
+_PRORES_BITS = 10  # All that the encoder takes, though ProRes 4444 decodes to 12.
+
+
+class UnfitError(InputError):
+    """The container or codec cannot hold part of the source."""
+
+
+@dataclass(frozen=True)
+class Track:
+    """A video track of the source, and its first picture."""
+
+    stream: av.VideoStream
+    first: Picture
+
+    @property
+    def codec(self) -> str:
+        return self.stream.codec_context.codec.canonical_name
+
+    @property
+    def pixel_aspect(self) -> Fraction:
+        return self.stream.sample_aspect_ratio or Fraction(1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one track is encoded."""
+
+    track: Track
+    encoder: Encoder
+    encoding: Encoding
+    kind: ContainerKind
+
+    def pixel_format(self, frame: av.VideoFrame) -> str | None:
+        """The smallest of the encoder's formats that holds the frame's samples."""
+        held = layout_of(frame.format.name)
+        if self.encoder.name == "prores_ks" and self.track.codec == "prores":
+            held = replace(held, bits=_PRORES_BITS)
+        stored = self.track.stream.codec_context.pix_fmt or frame.format.name
+        offered = av.Codec(self.encoder.name, "w").video_formats
+        names = [stored, frame.format.name] if offered is None else [each.name for each in offered]
+        fitting = [name for name in names if _holds(name, held, frame)]
+        return min(
+            fitting,
+            key=lambda name: (layout_of(name) != held, name != stored, av.VideoFormat(name).bits_per_pixel),
+            default=None,
+        )
+
+    def describe(self, context: av.VideoCodecContext, frame: av.VideoFrame) -> None:
+        """State the size, shape, colours and field order of `frame`, to an encoder or to the container."""
+        context.width, context.height = frame.width, frame.height
+        context.pix_fmt = self.pixel_format(frame)
+        context.framerate = frame_rate(self.track.stream)
+        if self.track.stream.sample_aspect_ratio:
+            context.sample_aspect_ratio = self.track.stream.sample_aspect_ratio
+        context.color_primaries, context.color_trc = frame.color_primaries, frame.color_trc
+        context.color_range = ColorRange.JPEG if is_full_range(frame) else frame.color_range
+        if layout_of(frame.format.name).family == "rgb":
+            context.colorspace = _IDENTITY_MATRIX
+        else:
+            context.colorspace = frame.colorspace or _UNSPECIFIED
+        order = self.track.stream.codec_context.field_order
+        context.field_order = _TOP_FIELD_FIRST if frame.interlaced_frame and order <= _PROGRESSIVE else order
+
+    def configure(self, context: av.VideoCodecContext, frame: av.VideoFrame, *, global_header: bool) -> None:
+        """Set up an encoder for frames like `frame`. Its timestamps are frame numbers."""
+        os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a banner otherwise.
+        self.describe(context, frame)
+        context.time_base = 1 / frame_rate(self.track.stream)
+        context.bit_rate = 0
+        context.thread_type = "AUTO"
+        if global_header:
+            context.flags |= Flags.global_header
+        interlaced = frame.interlaced_frame or context.field_order > _PROGRESSIVE
+        if interlaced and "interlacing" in self.encoder.carries:
+            context.flags |= Flags.interlaced_dct | Flags.interlaced_me
+        options = self.encoding.options(self.encoder, hdr.static_params(frame, self.encoder.name))
+        if profile := self._profile(layout_of(context.pix_fmt or "")):
+            options["profile"] = profile
+        if self.kind.muxer == "avi":  # It has no presentation times to undo reordering with.
+            options["bf"] = "0"
+        context.options = options
+
+    def _profile(self, layout: Layout) -> str | None:
+        """For the mastering codecs, a profile of high quality: lower ones would spoil the picture and the mark."""
+        full_chroma = layout.chroma_step == (1, 1)
+        if self.encoder.name == "prores_ks":
+            return "4444xq" if self.track.stream.codec_context.codec_tag == "ap4x" else "4444" if full_chroma else "hq"
+        if self.encoder.name == "dnxhd":
+            return "dnxhr_444" if full_chroma else "dnxhr_hqx" if layout.bits > 8 else "dnxhr_hq"
+        return None
+
+    def shortcoming(self) -> str | None:
+        """Why this recipe will not do, if it will not."""
+        frame, carries = self.track.first.frame, self.encoder.carries
+        if unmet := self.encoding.unmet_by(self.encoder):
+            return unmet
+        if self.encoder.name not in av.codecs_available:
+            return "is not in this build of FFmpeg"
+        if self.pixel_format(frame) is None:
+            return f"cannot hold {frame.format.name} samples"
+        if layout_of(frame.format.name).alpha and "vpx" in self.encoder.name and self.kind.demuxer != "matroska":
+            return f"cannot hold alpha in {self.kind.suffix}"
+        if "A53_CC" in frame.side_data and "captions" not in carries:
+            return "cannot hold the captions"
+        # MOV and Matroska can state the field order themselves; only MOV can be told the pixel aspect.
+        if frame.interlaced_frame and "interlacing" not in carries and self.encoder.codec != self.track.codec:
+            return "cannot hold interlaced frames"
+        if self.track.pixel_aspect != 1 and "pixel aspect" not in carries and self.kind.demuxer in ("matroska", "ivf"):
+            return f"cannot hold the pixel aspect ratio in {self.kind.suffix}"
+        failures = []
+
+        def add_stream(trial: OutputContainer) -> None:
+            context = trial.add_stream(self.encoder.name, frame_rate(self.track.stream)).codec_context
+            assert isinstance(context, av.VideoCodecContext)
+            self.configure(context, frame, global_header=False)
+            try:
+                context.open()
+            except av.FFmpegError as error:
+                failures.append(
+                    f"does not open here for {frame.width}x{frame.height} {context.pix_fmt}: {error.strerror}"
+                )
+                raise
+
+        self.encoding.options(self.encoder, {})  # A bad CRF is the user's to correct, not a reason to change codec.
+        if self.kind.accepts(self.encoder.codec, add_stream):
+            return None
+        return failures[0] if failures else f"does not go in {self.kind.suffix}"
+
+
+def choose_recipe(track: Track, kind: ContainerKind, encoding: Encoding) -> Recipe:
+    """The codec asked for; else the source's own; else the container's first that keeps the pixel format."""
+    own = encoders_for(encoding.codec or track.codec)
+    others = [] if encoding.codec else [ENCODERS[name] for name in kind.encoders if ENCODERS[name] not in own]
+    frame = track.first.frame
+
+    def widens(recipe: Recipe) -> bool:
+        name = recipe.pixel_format(frame)
+        return recipe.encoder not in own and (name is None or layout_of(name) != layout_of(frame.format.name))
+
+    reasons = []
+    for recipe in sorted((Recipe(track, encoder, encoding, kind) for encoder in own + others), key=widens):
+        reason = recipe.shortcoming()
+        if reason is None:
+            return recipe
+        reasons.append(f"{recipe.encoder.name} {reason}")
+    raise UnfitError(f"video track {track.stream.index} ({'; '.join(reasons)})")
+
+
+def _holds(name: str, held: Layout, frame: av.VideoFrame) -> bool:
+    described = av.VideoFormat(name)
+    if described.has_palette or not described.components or any(each.bits < 8 for each in described.components):
+        return False
+    if name.startswith("yuvj") and not is_full_range(frame):
+        return False
+    layout = layout_of(name)
+    return (
+        layout.family == held.family
+        and layout.bits >= held.bits
+        and layout.alpha >= held.alpha
+        and all(step <= limit for step, limit in zip(layout.chroma_step, held.chroma_step, strict=True))
+    )

@@ -1,0 +1,51 @@
+"""Writing a copy of a video or still in which only the pictures have changed."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from flowmark.errors import InputError
+from flowmark.media.atomic import atomic_output
+from flowmark.media.containers import CONTAINERS
+from flowmark.media.encoders import Encoding
+from flowmark.media.result import Marker, Rewritten
+from flowmark.media.source import Source
+from flowmark.media.still_writer import STILL_SUFFIXES, rewrite_still
+from flowmark.media.stills import still_kind
+from flowmark.media.transcode import rewrite_video
+
+__all__ = ["Encoding", "Marker", "Rewritten", "rewrite"]
+
+_DEFAULT_ENCODING = Encoding()
+
+
+def rewrite(
+    source: Path,
+    destination: Path,
+    make_marker: Callable[[], Marker],
+    encoding: Encoding = _DEFAULT_ENCODING,
+    *,
+    overwrite: bool = False,
+    check: Callable[[Path], None] | None = None,
+) -> Rewritten:
+    """Copy `source` to `destination`, whose extension chooses the container, passing each picture to a marker.
+
+    `make_marker` is called once for each real video track, and it and the markers run on the caller's thread.
+    `check` is given the finished file before that gets its name. After any exception nothing is left behind.
+    """
+    opened = Source.of(source)
+    still = still_kind(opened) is not None
+    suffix = destination.suffix.lower()
+    allowed = STILL_SUFFIXES if still else CONTAINERS
+    if suffix not in allowed:
+        raise InputError(
+            f"cannot write a {'still' if still else 'video'} as {destination.name}; "
+            f"the name must end in one of {', '.join(allowed)}"
+        )
+    with atomic_output(source, destination, overwrite=overwrite) as temporary:
+        if still:
+            result = rewrite_still(opened, temporary, destination, make_marker, lossless=encoding.lossless)
+        else:
+            result = rewrite_video(opened, temporary, destination, CONTAINERS[suffix], make_marker, encoding)
+        if check:
+            check(temporary)
+    return result

@@ -1,0 +1,153 @@
+"""Encoding one video track into the output, with the source's timestamps."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import av
+from av.codec.context import Flags
+from av.container import OutputContainer
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
+from av.video.frame import PictureType
+
+from flowmark.errors import FlowMarkError, InputError
+from flowmark.media import hdr
+from flowmark.media.decoding import time_base_of
+from flowmark.media.orientation import display_matrix
+from flowmark.media.recipe import Recipe
+from flowmark.media.timing import frame_rate
+
+_UNKNOWN_LEVEL = -99
+_HEVC_TAGS = ("hvc1", "hev1", "dvh1", "dvhe")
+
+
+@dataclass(frozen=True)
+class _Pending:
+    pts: int
+    duration: int
+    dolby_vision: bytes
+
+
+class TrackWriter:
+    """The encoder sees frame numbers, since several refuse a container's clock; packets get the real times back."""
+
+    def __init__(self, output: OutputContainer, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.had_captions = False
+        self._output = output
+        track, frame = recipe.track, recipe.track.first.frame
+        rate = frame_rate(track.stream)
+        self._time_base = time_base_of(track.stream)
+        self._step = max(1, round(1 / (rate * self._time_base)))
+        self._pending: dict[int, _Pending] = {}
+        self._frames = self._packets = 0
+        self._last_dts: int | None = None
+        self._shape = (frame.width, frame.height, frame.format.name)
+        self._headers_changed = self._announce_headers = False
+
+        same_codec = recipe.encoder.codec == track.codec
+        self.keeps_dolby_vision = same_codec and track.codec == "hevc"
+        strands_dolby_vision = "DOVI_METADATA" in frame.side_data and not self.keeps_dolby_vision
+        if same_codec and recipe.pixel_format(frame) == track.stream.codec_context.pix_fmt and not strands_dolby_vision:
+            # Only a stream made from a template inherits the container's HDR, cropping, stereo and 360-degree data.
+            self.stream = output.add_stream_from_template(track.stream, opaque=True)
+            self._context = self._new_encoder(frame)
+            self._describe_encoder()
+        else:
+            self.stream = cast(av.VideoStream, output.add_stream(recipe.encoder.name, rate))
+            self._context = self.stream.codec_context
+            recipe.configure(self._context, frame, global_header=False)
+            self._context.open()
+        self.stream.set_display_matrix(display_matrix(frame))
+        self.stream.time_base = self._time_base
+        if "uneven timing" not in recipe.kind.holds:
+            self.stream.time_base = 1 / rate
+        if recipe.encoder.codec == "hevc" and recipe.kind.demuxer == "mov":
+            tag = track.stream.codec_context.codec_tag
+            self.stream.codec_context.codec_tag = tag if tag in _HEVC_TAGS else "hvc1"  # Apple's players need hvc1.
+
+    def write(self, frame: av.VideoFrame) -> None:
+        shape = (frame.width, frame.height, frame.format.name)
+        if shape != self._shape:
+            self._restart(frame)
+            self._shape = shape
+        self.had_captions |= "A53_CC" in frame.side_data
+        dolby_vision = hdr.dolby_vision_unit(frame) if self.keeps_dolby_vision else b""
+        duration = frame.duration if frame.duration > 1 else self._step
+        self._pending[self._frames] = _Pending(frame.pts or 0, duration, dolby_vision)
+        frame.pts, frame.duration, frame.time_base = self._frames, 1, self._context.time_base
+        frame.pict_type = PictureType.NONE  # Or the encoder would copy the source's choice of frame types.
+        self._frames += 1
+        self._mux(self._context.encode(frame))
+
+    def finish(self) -> None:
+        self._mux(self._context.encode(None))
+        if self._packets != self._frames:
+            raise FlowMarkError(f"{self.recipe.encoder.name} returned {self._packets} of {self._frames} frames")
+
+    def _new_encoder(self, frame: av.VideoFrame) -> av.VideoCodecContext:
+        context = cast(av.VideoCodecContext, av.CodecContext.create(self.recipe.encoder.name, "w"))
+        global_header = bool(self.stream.codec_context.flags & Flags.global_header)
+        self.recipe.configure(context, frame, global_header=global_header)
+        context.open()
+        return context
+
+    def _describe_encoder(self) -> None:
+        stated, encoder = self.stream.codec_context, self._context
+        self.recipe.describe(stated, self.recipe.track.first.frame)
+        stated.extradata = encoder.extradata
+        stated.codec_tag = encoder.codec_tag
+        stated.reorder_depth = encoder.reorder_depth
+        stated.bit_rate = encoder.bit_rate or 0
+        stated.level = _UNKNOWN_LEVEL
+        if encoder.profile:
+            stated.profile = encoder.profile
+
+    def _restart(self, frame: av.VideoFrame) -> None:
+        """Encoders work at one size and format, so a change gets a new one."""
+        encoder = self.recipe.encoder
+        if "size changes" not in encoder.carries or self.recipe.pixel_format(frame) is None:
+            raise InputError(
+                f"the video changes to {frame.width}x{frame.height} {frame.format.name} at frame {self._frames}, "
+                f"which {encoder.name} cannot follow; choose the codec h264, hevc or vp9"
+            )
+        self.finish()
+        self._context = self._new_encoder(frame)
+        self._headers_changed = self._announce_headers = encoder.codec in ("h264", "hevc")
+
+    def _mux(self, encoded: list[av.Packet]) -> None:
+        for packet in encoded:
+            number = packet.pts or 0
+            decoding_number = number if packet.dts is None else packet.dts
+            pending = self._pending[number]
+            dts = self._decoding_time(decoding_number)
+            packet = self._with_units(packet, pending.dolby_vision)
+            packet.pts, packet.dts, packet.duration = pending.pts, dts, pending.duration
+            packet.time_base, packet.stream = self._time_base, self.stream
+            self._output.mux(packet)
+            self._pending.pop(decoding_number - 1, None)
+            self._packets += 1
+
+    def _decoding_time(self, number: int) -> int:
+        if number in self._pending:
+            dts = self._pending[number].pts
+        else:  # Reordering makes decoding start before the first frame is shown.
+            earliest = min(self._pending)
+            dts = self._pending[earliest].pts - (earliest - number) * self._step
+        self._last_dts = dts if self._last_dts is None else max(dts, self._last_dts + 1)
+        return self._last_dts
+
+    def _with_units(self, packet: av.Packet, trailing: bytes) -> av.Packet:
+        """Adds the NAL units that the encoder does not write: changed parameter sets, and Dolby Vision."""
+        headers = (self._context.extradata or b"") if self._headers_changed and packet.is_keyframe else b""
+        if not headers and not trailing:
+            return packet
+        data = headers + bytes(packet) + trailing
+        extended = av.Packet(len(data))
+        extended.update(data)
+        extended.is_keyframe = packet.is_keyframe
+        if self._announce_headers and self.recipe.kind.demuxer == "mov":
+            announcement = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(headers))
+            announcement.update(headers)
+            extended.set_sidedata(announcement)
+        self._announce_headers = False
+        return extended

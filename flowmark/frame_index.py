@@ -1,0 +1,32 @@
+"""The keyed code of the 16-bit frame index.
+
+A plain counter changes few bits per frame, and codecs skip small changes. Here half the chips change each frame. The
+chips also depend on the video's word, so a frame from another marked video never passes for one of this video's.
+"""
+
+import numpy as np
+
+from flowmark.carriers import INDEX_CHIPS
+from flowmark.keys import Key
+from flowmark.payload import signs
+
+INDEX_BITS = 16
+INDEX_PERIOD = 1 << INDEX_BITS
+
+
+class IndexCode:
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        draws = np.frombuffer(key.stream("index", 8 * INDEX_PERIOD), ">u8")
+        # The first 16 chips are a permutation of the index: all that a 128-bit message has room for.
+        ranks = np.argsort(np.argsort(draws, kind="stable"))
+        self._rows = draws.view(np.uint8).reshape(-1, 8).copy()
+        self._rows[:, :2] = ranks.astype(">u2").view(np.uint8).reshape(-1, 2)
+
+    def cover(self, word: np.ndarray) -> np.ndarray:
+        """The signs that tie the chips to one video."""
+        return -signs(self._key.bits("index cover", INDEX_CHIPS, np.packbits(word).tobytes()))
+
+    def chips(self, indices: int | np.ndarray) -> np.ndarray:
+        """[..., 64] signs, before the cover."""
+        return signs(np.unpackbits(self._rows[indices % INDEX_PERIOD], axis=-1))

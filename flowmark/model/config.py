@@ -1,0 +1,92 @@
+"""The sizes and fixed settings of a model. No torch here: marking and reading only need these numbers."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from flowmark.carriers import INDEX_CHIPS, RADII
+from flowmark.errors import InputError
+from flowmark.frame_index import INDEX_BITS
+from flowmark.payload import WORD_BITS
+
+POLARITY = (1, -1, -1)
+"""The mark's sign in Y, Cb and Cr. Brighter towards green is the colour direction that moves R, G and B least."""
+SPECTRUM_KNOTS = (0.06, 0.08, 0.11, 0.14, 0.2, 0.27)
+"""Frequencies, in cycles per grid sample, at which a spectrum gives the amplitude."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    keyed: bool
+    """Whether messages ride on the keyed basis, or on the paper's learned message and read-out layers."""
+    reduction: int
+    """The networks work on pixel-unshuffled pictures, this many times smaller."""
+    mask_width: int
+    encoder_widths: tuple[int, ...]
+    mask_decoder_widths: tuple[int, ...]
+    decoder_widths: tuple[int, ...]
+    stem_width: int
+    discriminator_width: int
+    depth: int
+    norm: bool
+    strength: float
+    """Mu of equation 3."""
+    index_share: float = 0.25
+    """The share of the pattern's energy that carries the frame index."""
+    luma_spectrum: tuple[float, ...] = (0.55, 0.75, 1.0, 1.0, 0.75, 0.4)
+    chroma_spectrum: tuple[float, ...] = (0.8, 1.0, 1.0, 0.85, 0.45, 0.15)
+
+    @property
+    def index_chips(self) -> int:
+        return INDEX_CHIPS if self.keyed else INDEX_BITS
+
+    @property
+    def message_length(self) -> int:
+        return WORD_BITS + self.index_chips
+
+    def amplitudes(self) -> np.ndarray:
+        """[plane, ring, slot]: each carrier's signed amplitude, with mean square 1 in every plane."""
+        spectra = (self.luma_spectrum, self.chroma_spectrum, self.chroma_spectrum)
+        shapes = [sign * np.interp(RADII, SPECTRUM_KNOTS, s) for sign, s in zip(POLARITY, spectra, strict=True)]
+        return np.stack([shape / np.sqrt(np.mean(shape**2)) for shape in shapes]).astype(np.float32)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
+        return cls(**checked_settings(cls, values))
+
+
+def checked_settings(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """JSON's values as arguments for the dataclass `kind`."""
+    known = [field.name for field in fields(kind)]
+    if unknown := sorted(set(values) - set(known)):
+        raise InputError(f"Unknown setting {unknown[0]!r}; a {kind.__name__} has {', '.join(known)}.")
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+PAPER = ModelConfig(
+    keyed=False,
+    reduction=1,
+    mask_width=64,
+    encoder_widths=(64, 128, 256, 512, 1024),
+    mask_decoder_widths=(32, 64, 64, 64),
+    decoder_widths=(64, 128, 256, 512, 1024),
+    stem_width=64,
+    discriminator_width=64,
+    depth=2,
+    norm=True,
+    strength=1.0,
+)
+COMPACT = ModelConfig(
+    keyed=True,
+    reduction=4,
+    mask_width=8,
+    encoder_widths=(16, 24, 32),
+    mask_decoder_widths=(8, 8),
+    decoder_widths=(32, 48, 64),
+    stem_width=64,
+    discriminator_width=8,
+    depth=1,
+    norm=False,
+    strength=0.09,
+)

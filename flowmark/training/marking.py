@@ -1,0 +1,83 @@
+"""Marking and reading batches of clips with gradients."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowmark.carriers import FREQUENCIES, GRID, INDEX_CHIPS, RADII, SLOTS, TILE, WORD_SLOTS
+from flowmark.model.embedder import Embedder, Embedding
+from flowmark.payload import WORD_BITS
+from flowmark.training.samples import Sample
+
+Batch = dict[str, Tensor]
+
+
+class Marked(NamedTuple):
+    residual: Tensor
+    """[B, T, 3, S, S] levels, before rounding."""
+    embedding: Embedding
+    """Of the B x T frames."""
+    pattern: Tensor
+
+
+def to_tensors(batch: Sample, device: torch.device | str) -> Batch:
+    return {name: torch.tensor(values, dtype=torch.float32, device=device) for name, values in batch.items()}
+
+
+def mark_clips(embedder: Embedder, batch: Batch, use_dark_mask: bool = True, hold: int = 1) -> Marked:
+    """With `hold`, the networks see every n-th frame and their gain serves until the next, as in `embed`."""
+    clips, frames, _, side, _ = batch["frames"].shape
+    seen = batch["frames"][:, ::hold]
+    if embedder.config.keyed:
+        repeats = (side // TILE, side // TILE)
+        pattern = (batch["word_tile"][:, None] + batch["index_tiles"]).tile(repeats).flatten(0, 1)
+        message = batch["word_tile"].tile(repeats).repeat_interleave(seen.shape[1], 0)
+    else:
+        message = pattern = batch["signs"].flatten(0, 1)
+    embedding = embedder(seen.flatten(0, 1), message, use_dark_mask)
+    output = embedding.output if hold == 1 else embedding.output.repeat_interleave(hold, 0)
+    return Marked(embedder.residual(output, pattern).unflatten(0, (clips, frames)), embedding, pattern)
+
+
+def soft_round(levels: Tensor) -> Tensor:
+    """Close to rounding, with a true gradient: most of the mark is under one level, so rounding shapes it."""
+    turns = 2 * math.pi * levels
+    once = turns - turns.sin()
+    # The linear part lets a gain that has fallen below half a level come back.
+    return levels.lerp((once - once.sin()) / (2 * math.pi), 0.88)
+
+
+def read_logits(evidence: Tensor, phases: Tensor) -> Tensor:
+    """[B, T, word and chips] from evidence maps [B, T, S, S]: the torch twin of `Carriers.demodulate`."""
+    repeats = evidence.shape[-1] // TILE
+    tile = evidence.unflatten(3, (repeats, TILE)).unflatten(2, (repeats, TILE)).sum((2, 4))
+    x, y = torch.tensor(FREQUENCIES, device=evidence.device).unbind(-1)
+    slots = (torch.fft.rfft2(tile, norm="ortho")[..., y, x] * torch.exp(-1j * phases[:, None])).sum(2)
+    chips = slots.imag.unflatten(-1, (-1, INDEX_CHIPS)).sum(-2)
+    return torch.cat([slots.real[..., torch.tensor(WORD_SLOTS)], chips], -1)
+
+
+def read_margin(evidence: Tensor, batch: Batch) -> Tensor:
+    """[B]: the signal-to-noise ratio that one bit of the word would have on whole frames like these.
+
+    Noise is measured on every frequency of the band, not on the carriers alone, which steadies the gradient.
+    """
+    side, device = evidence.shape[-1], evidence.device
+    down, across = torch.fft.fftfreq(side, device=device)[:, None], torch.fft.rfftfreq(side, device=device)
+    radius = torch.hypot(down, across)
+    band = (radius >= RADII.min() - 1e-3) & (radius <= RADII.max() + 1e-3) & (down != 0) & (across != 0)
+    # Every carrier counts alike, whatever the spectrum sent: weighing them is the decoder's job.
+    sent = torch.fft.rfft2(batch["word_tile"][:, 0].tile(side // TILE, side // TILE), norm="ortho")[:, band]
+    sent = torch.sgn(sent) * (sent.abs() > 1e-2)
+    sent = sent / sent.abs().square().mean(1, keepdim=True).sqrt()
+    received = torch.fft.rfft2(evidence.mean(1), norm="ortho")[:, band]
+    signal = (received * sent.conj()).real.mean(1)
+    noise = (received.real.square() + received.imag.square()).mean(1) - signal.square()
+    return signal * (noise + 1e-8).rsqrt() * (2 * band.sum() / SLOTS).sqrt() * (GRID / side)
+
+
+def word_accuracy(logits: Tensor, signs: Tensor) -> Tensor:
+    """Evidence is summed over frames, then thresholded."""
+    return (logits[..., :WORD_BITS].sum(1) * signs[:, 0, :WORD_BITS] > 0).float().mean()

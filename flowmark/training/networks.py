@@ -1,0 +1,98 @@
+"""One forward pass through every trained network but the discriminator, and the losses on its result."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flowmark.model.blocks import shrink
+from flowmark.model.colour import to_rgb
+from flowmark.model.config import ModelConfig
+from flowmark.model.decoder import Decoder
+from flowmark.model.embedder import Embedder
+from flowmark.model.smoothness import CELL, SMOOTH_LIMIT, SMOOTH_VARIANCE
+from flowmark.training import losses
+from flowmark.training.channel import Route, through_codec, unwarp
+from flowmark.training.distortions import warp
+from flowmark.training.marking import Batch, Marked, mark_clips, read_logits, read_margin, soft_round
+
+_BLACK = (16, 128, 128)
+
+
+class Pass(NamedTuple):
+    marked: Marked
+    change: Tensor
+    """The residual as it is stored, [B, T, 3, S, S]."""
+    logits: Tensor
+    margin: Tensor
+    decoded_mask: Tensor
+    posed_mask: Tensor
+
+
+class Networks(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedder = Embedder(config)
+        self.decoder = Decoder(config)
+
+    def forward(self, batch: Batch, routes: list[Route], rng: np.random.Generator, use_dark_mask: bool) -> Pass:
+        frames, keyed = batch["frames"], self.config.keyed
+        shape = frames.shape[:2]
+        half_precision = torch.autocast(frames.device.type, torch.bfloat16, enabled=_is_quick_in_bf16(frames.device))
+        with half_precision:
+            marked = mark_clips(self.embedder, batch, use_dark_mask)
+        change = soft_round(marked.residual) if keyed else marked.residual
+        clean = coded = frames + change
+        if any(route.codec for route in routes):
+            coded = through_codec(change, frames, batch["sent"], batch["received"], measured=keyed)
+        seen = [route.apply(b if route.codec else a, rng) for route, a, b in zip(routes, clean, coded, strict=True)]
+        with half_precision:
+            evidence, decoded_mask = self.decoder(torch.cat(seen))
+
+        evidence = evidence.unflatten(0, shape)
+        logits, margin = evidence, evidence.new_zeros(len(frames))
+        if keyed:
+            evidence = unwarp(evidence, routes)[:, :, 0]
+            logits, margin = 0.25 * read_logits(evidence, batch["phases"]), read_margin(evidence, batch)
+        masks = marked.embedding.mask.detach().unflatten(0, shape)
+        posed = [m if r.pose is None else warp(m, r.pose) for m, r in zip(masks, routes, strict=True)]
+        return Pass(marked, change, logits, margin, decoded_mask, torch.cat(posed))
+
+
+def _is_quick_in_bf16(device: torch.device) -> bool:
+    return torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+
+
+def cheap_losses(result: Pass, batch: Batch, coverage: float, keyed: bool) -> dict[str, Tensor]:
+    """The unweighted losses of every step, by the name of their weight in `Objective`."""
+    # These losses depend on the difference alone, so they can take it as the marked version of black.
+    marked = to_rgb(result.change + result.change.new_tensor(_BLACK).view(3, 1, 1))
+    original = marked.new_zeros(()).expand_as(marked)
+    terms = {
+        "mask_ratio": losses.mask_ratio_loss(result.marked.embedding.mask, coverage),
+        "pixel": losses.pixel_loss(marked, original),
+        "total_variation": losses.total_variation_loss(marked),
+        "temporal_change": losses.temporal_change_loss(marked, original),
+        "bits": losses.bit_loss(result.logits.sigmoid(), batch["signs"] > 0),
+        "mask": losses.mask_loss(result.decoded_mask, result.posed_mask),
+    }
+    if keyed:
+        # The arctangent spends the model's effort on clips that are near the edge of readable.
+        terms["margin"] = 1 - (2 / torch.pi) * torch.atan(result.margin / 2).mean()
+        energy = 255**2 * marked.square().mean(2).flatten(0, 1)[:, None]
+        terms["smooth_excess"] = smooth_excess_loss(energy, batch["frames"].flatten(0, 1)[:, :1])
+    return terms
+
+
+def smooth_excess_loss(energy: Tensor, luma: Tensor) -> Tensor:
+    """How far the mark's local energy, in squared RGB levels, goes over the limit for smooth areas."""
+
+    def local_mean(values: Tensor) -> Tensor:
+        return functional.avg_pool2d(shrink(values, CELL), 3, 1, 1, count_include_pad=False)
+
+    variance = local_mean((luma - 128).square()) - local_mean(luma - 128).square()
+    limit = SMOOTH_LIMIT * (variance / SMOOTH_VARIANCE).clamp(min=1)
+    return (local_mean(energy) - limit).relu().mean()

@@ -1,0 +1,207 @@
+"""Everything that decides what a training run learns, and the three presets."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flowmark.carriers import GRID, TILE
+from flowmark.errors import InputError
+from flowmark.model.config import COMPACT, PAPER, ModelConfig, checked_settings
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The weight of each loss. The defaults are section 4.1's."""
+
+    mask_ratio: float = 25.0
+    pixel: float = 1.0
+    lpips: float = 0.3
+    total_variation: float = 2.0
+    temporal_change: float = 0.5
+    adversarial: float = 0.5
+    bits: float = 20.0
+    mask: float = 0.5
+    gradient_penalty: float = 10.0
+    coverage: float = 0.5
+    """Rho of equation 1."""
+    margin: float = 0.0
+    """Rewards a keyed model's signal-to-noise ratio, which is far less noisy to learn from than the bits."""
+    smooth_excess: float = 0.0
+    """Penalises what a keyed model puts into smooth areas beyond their limit."""
+    target_psnr: float | None = None
+    """If set, the pixel weight is steered so that the mark keeps this PSNR over the corpus."""
+    costly_every: int = 1
+    """LPIPS and the discriminator run on every n-th step..."""
+    costly_side: int = GRID
+    costly_frames: int | None = None
+    """...on a square of this side from this many frames."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    steps: int
+    learning_rate: float
+    batch_size: int = 6
+    frames: int = 16
+    """Frames of each sample that a step trains on."""
+    warmup_steps: int = 0
+    noise_delay: int = 0
+    noise_ramp: int = 1
+    pose_share: float = 1.0
+    """The share of samples with stage 2's distortions that are also flipped, cropped or turned."""
+    min_crop_area: float = 0.7
+    max_degrees: float = 0.0
+    rehearsal_share: float = 0.25
+    """In stage 3, the share of samples that skip the codec and rehearse stage 2, so that it is not forgotten."""
+    stacked_share: float = 0.0
+    """In stage 3, the share of samples that get stage 2's distortions on top of the codec."""
+    codecs: tuple[tuple[str, float, float, float], ...] = (
+        ("vp9", 1, 28, 40),
+        ("h264", 1, 30, 40),
+        ("h265", 1, 32, 40),
+        ("av1", 1, 28, 40),
+    )
+    """Name, relative frequency, and the range of CRF."""
+    stall_steps: int = 10_000
+    """Accuracy at chance for this many steps stops the run."""
+    reuse: int = 1
+    snapshot_every: int = 50
+    max_staleness: int = 400
+    log_every: int = 50
+    checkpoint_every: int = 2000
+
+    def __post_init__(self) -> None:
+        positive = ("steps", "learning_rate", "batch_size", "frames", "noise_ramp", "reuse", "stall_steps")
+        for name in (*positive, "snapshot_every", "log_every", "checkpoint_every"):
+            if getattr(self, name) <= 0:
+                raise InputError(f"Stage {self.number}'s {name} must be above 0, not {getattr(self, name)}.")
+        if self.max_staleness < self.snapshot_every:
+            raise InputError(f"Stage {self.number}'s max_staleness must be at least its snapshot_every.")
+
+    @property
+    def uses_codecs(self) -> bool:
+        return self.number == 3
+
+    @property
+    def uses_dark_mask(self) -> bool:
+        return self.number > 1
+
+    @property
+    def trains_mask_predictor(self) -> bool:
+        return self.number == 1
+
+    def severity(self, step: int) -> float:
+        """0 in stage 1 and until the delay has passed, then rising to 1."""
+        return 0.0 if self.number == 1 else min(max((step - self.noise_delay) / self.noise_ramp, 0.0), 1.0)
+
+    def rate(self, step: int) -> float:
+        """The cosine schedule, after a linear warm-up."""
+        warmth = min((step + 1) / (self.warmup_steps + 1), 1.0)
+        return self.learning_rate * warmth * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    model: ModelConfig
+    objective: Objective
+    stages: tuple[Stage, ...]
+    window: int = GRID
+    """The side of a training picture. Below 256 it is a part of the frame, and codecs work on its native pixels."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if [stage.number for stage in self.stages] != [1, 2, 3]:
+            raise InputError("A recipe needs stages 1, 2 and 3, in that order.")
+        allowed = (TILE, 2 * TILE, GRID) if self.model.keyed else (GRID,)
+        if self.window not in allowed:
+            raise InputError(f"This model's window must be one of {allowed}, not {self.window}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Recipe":
+        stages = [Stage(**checked_settings(Stage, stage)) for stage in values["stages"]]
+        parts = {
+            "model": ModelConfig.from_dict(values["model"]),
+            "objective": Objective(**checked_settings(Objective, values["objective"])),
+            "stages": tuple(replace(stage, codecs=tuple(map(tuple, stage.codecs))) for stage in stages),  # type: ignore[arg-type]
+        }
+        return cls(**checked_settings(cls, values) | parts)
+
+
+def _paper() -> Recipe:
+    stages = (
+        Stage(1, 100_000, 1e-4),
+        Stage(2, 200_000, 5e-5, noise_delay=5000, noise_ramp=20_000),
+        Stage(3, 200_000, 2e-5, noise_delay=3000, noise_ramp=20_000),
+    )
+    return Recipe("paper", PAPER, Objective(), stages)
+
+
+def _compact() -> Recipe:
+    objective = Objective(
+        mask_ratio=5.0,
+        pixel=1e4,
+        temporal_change=1e3,
+        adversarial=0.05,
+        bits=0.5,
+        mask=0.2,
+        coverage=0.92,
+        margin=1.0,
+        smooth_excess=1.0,
+        target_psnr=50.0,
+        costly_every=32,
+        costly_side=64,
+        costly_frames=2,
+    )
+    first = Stage(
+        1,
+        500,
+        3e-3,
+        batch_size=8,
+        frames=2,
+        warmup_steps=30,
+        pose_share=0.3,
+        min_crop_area=0.45,
+        max_degrees=10,
+        rehearsal_share=0.12,
+        stacked_share=0.15,
+        codecs=(("h264", 14, 24, 42), ("h265", 2, 28, 40), ("vp9", 1, 32, 50), ("av1", 1, 32, 50)),
+        stall_steps=300,
+        reuse=4,
+        snapshot_every=100,
+        max_staleness=1500,
+        log_every=100,
+        checkpoint_every=1000,
+    )
+    second = replace(first, number=2, steps=800, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
+    third = replace(first, number=3, steps=12_000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
+    return Recipe("compact", COMPACT, objective, (first, second, third), window=GRID // 2)
+
+
+def _smoke() -> Recipe:
+    compact = _compact()
+    brief: dict[str, Any] = {"steps": 6, "batch_size": 2, "warmup_steps": 1, "noise_delay": 1, "noise_ramp": 2}
+    often: dict[str, Any] = {"reuse": 2, "snapshot_every": 2, "log_every": 2, "checkpoint_every": 3}
+    stages = tuple(replace(stage, learning_rate=3e-4, **brief, **often) for stage in compact.stages)
+    return replace(compact, name="smoke", stages=stages)
+
+
+PRESETS = {"compact": _compact, "paper": _paper, "smoke": _smoke}
+
+
+def load_recipe(name_or_path: str | Path) -> Recipe:
+    """A preset by name, or a recipe from a JSON file."""
+    if name_or_path in PRESETS:
+        return PRESETS[str(name_or_path)]()
+    try:
+        return Recipe.from_dict(json.loads(Path(name_or_path).read_bytes()))
+    except OSError as error:
+        raise InputError(f"{name_or_path} is neither a preset ({', '.join(PRESETS)}) nor a readable file.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{name_or_path} is not a valid recipe: {error}") from error

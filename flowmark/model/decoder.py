@@ -44,7 +44,8 @@ class MaskDecoder(nn.Module):
             coarse = functional.interpolate(levels[level + 1], scale_factor=2)
             levels[level] = self.up[level](torch.cat([levels[level], coarse], 1))
         sides = [enlarge(side(levels[level]).float(), 2**level) for level, side in enumerate(self.sides)]
-        return (sum(sides[1:], sides[0]) + 1).sigmoid()
+        # Bounded logits: a mask that starts all on would otherwise saturate the sigmoid for good.
+        return (4 * functional.softsign(sum(sides[1:], sides[0]) + 0.5)).sigmoid()
 
 
 class LearnedReadout(nn.Module):
@@ -99,7 +100,7 @@ class KeyedReadout(nn.Module):
         learned = functional.pixel_shuffle(self.synthesis(torch.cat([bands * trust, context], 1)), self.reduction)
         classic = (detail * enlarge(self.classic * (seen.variance + 1) ** -0.75, self.reduction)).sum(1, keepdim=True)
         # Masking the evidence, not the picture, draws no edges for the filters to trip over.
-        return (learned + classic) * enlarge(mask, self.reduction)
+        return (learned + classic) * enlarge(mask.detach(), self.reduction)
 
 
 class Decoder(nn.Module):

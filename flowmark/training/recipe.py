@@ -146,8 +146,8 @@ def _paper() -> Recipe:
 def _compact() -> Recipe:
     objective = Objective(
         mask_ratio=5.0,
-        pixel=1e4,
-        temporal_change=1e3,
+        pixel=6e3,
+        temporal_change=300.0,
         adversarial=0.05,
         bits=0.5,
         mask=0.2,
@@ -161,7 +161,7 @@ def _compact() -> Recipe:
     )
     first = Stage(
         1,
-        500,
+        400,
         3e-3,
         batch_size=8,
         frames=2,
@@ -179,8 +179,8 @@ def _compact() -> Recipe:
         log_every=100,
         checkpoint_every=1000,
     )
-    second = replace(first, number=2, steps=800, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
-    third = replace(first, number=3, steps=12_000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
+    second = replace(first, number=2, steps=500, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
+    third = replace(first, number=3, steps=7000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
     return Recipe("compact", COMPACT, objective, (first, second, third), window=GRID // 2)
 
 

@@ -14,7 +14,7 @@ GRID = 256
 TILE = 64
 SLOTS = 128
 RINGS = 3
-INDEX_CHIPS = 64
+INDEX_CHIPS = SLOTS
 PILOT_SLOTS = np.arange(4, SLOTS, 8)
 WORD_SLOTS = np.setdiff1d(np.arange(SLOTS), PILOT_SLOTS)
 _LOWEST_SQUARED_RADIUS = 17
@@ -42,11 +42,6 @@ def slot_symbols(word_signs: np.ndarray) -> np.ndarray:
     symbols = np.ones((*word_signs.shape[:-1], SLOTS), np.float32)
     symbols[..., WORD_SLOTS] = word_signs
     return symbols
-
-
-def chip_symbols(chip_signs: np.ndarray) -> np.ndarray:
-    """The quadrature symbol of every slot; each chip has two."""
-    return 1j * np.tile(chip_signs, SLOTS // INDEX_CHIPS).astype(np.float32)
 
 
 def repeat(tile: np.ndarray) -> np.ndarray:

@@ -17,10 +17,11 @@ INDEX_PERIOD = 1 << INDEX_BITS
 class IndexCode:
     def __init__(self, key: Key) -> None:
         self._key = key
-        draws = np.frombuffer(key.stream("index", 8 * INDEX_PERIOD), ">u8")
+        stream = key.stream("index", INDEX_CHIPS // 8 * INDEX_PERIOD)
+        self._rows = np.frombuffer(stream, np.uint8).reshape(INDEX_PERIOD, -1).copy()
         # The first 16 chips are a permutation of the index: all that a 128-bit message has room for.
-        ranks = np.argsort(np.argsort(draws, kind="stable"))
-        self._rows = draws.view(np.uint8).reshape(-1, 8).copy()
+        ranks = np.empty(INDEX_PERIOD, int)
+        ranks[np.argsort(self._rows.view(">u8")[:, 0].astype(np.uint64), kind="stable")] = np.arange(INDEX_PERIOD)
         self._rows[:, :2] = ranks.astype(">u2").view(np.uint8).reshape(-1, 2)
 
     def cover(self, word: np.ndarray) -> np.ndarray:
@@ -28,5 +29,5 @@ class IndexCode:
         return -signs(self._key.bits("index cover", INDEX_CHIPS, np.packbits(word).tobytes()))
 
     def chips(self, indices: int | np.ndarray) -> np.ndarray:
-        """[..., 64] signs, before the cover."""
+        """[..., 128] signs, before the cover."""
         return signs(np.unpackbits(self._rows[indices % INDEX_PERIOD], axis=-1))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flowmark.carriers import Carriers, chip_symbols, slot_symbols
+from flowmark.carriers import Carriers, slot_symbols
 from flowmark.model.config import ModelConfig
 
 
@@ -19,7 +19,7 @@ class Patterns:
         return self._tile((1 - self._index_share) ** 0.5 * emphasis * slot_symbols(word_signs))
 
     def index(self, chip_signs: np.ndarray) -> np.ndarray:
-        return self._tile(self._index_share**0.5 * chip_symbols(chip_signs))
+        return self._tile(self._index_share**0.5 * 1j * chip_signs)
 
     def _tile(self, symbols: np.ndarray) -> np.ndarray:
         return self._carriers.modulate(self._amplitudes * symbols[..., None, None, :])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flowmark.carriers import FREQUENCIES, GRID, INDEX_CHIPS, RADII, SLOTS, TILE, WORD_SLOTS
+from flowmark.carriers import FREQUENCIES, GRID, RADII, SLOTS, TILE, WORD_SLOTS
 from flowmark.model.embedder import Embedder, Embedding
 from flowmark.payload import WORD_BITS
 from flowmark.training.samples import Sample
@@ -55,8 +55,7 @@ def read_logits(evidence: Tensor, phases: Tensor) -> Tensor:
     tile = evidence.unflatten(3, (repeats, TILE)).unflatten(2, (repeats, TILE)).sum((2, 4))
     x, y = torch.tensor(FREQUENCIES, device=evidence.device).unbind(-1)
     slots = (torch.fft.rfft2(tile, norm="ortho")[..., y, x] * torch.exp(-1j * phases[:, None])).sum(2)
-    chips = slots.imag.unflatten(-1, (-1, INDEX_CHIPS)).sum(-2)
-    return torch.cat([slots.real[..., torch.tensor(WORD_SLOTS)], chips], -1)
+    return torch.cat([slots.real[..., torch.tensor(WORD_SLOTS)], slots.imag], -1)
 
 
 def read_margin(evidence: Tensor, batch: Batch) -> Tensor:

@@ -4,8 +4,10 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import av
 
 from flowmark.errors import FlowMarkError, InputError
 
@@ -31,7 +33,7 @@ def atomic_output(source: Path, destination: Path, *, overwrite: bool) -> Iterat
                 _check_destination(source, destination, overwrite)
                 temporary.replace(target)
     finally:
-        if temporary.exists():
+        with suppress(OSError):
             temporary.unlink()
 
 
@@ -39,7 +41,7 @@ def atomic_output(source: Path, destination: Path, *, overwrite: bool) -> Iterat
 def write_errors_named(destination: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, av.FFmpegError) as error:
         raise FlowMarkError(f"could not write {destination}: {error.strerror or error}") from error
 
 

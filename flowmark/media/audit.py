@@ -40,6 +40,10 @@ def track_losses(before: Track, after: Track) -> list[str]:
 def tag_losses(before: InputContainer, after: InputContainer, places: dict[int, int]) -> list[str]:
     """`places` gives each written stream's index in the output."""
     lost = [f"tag {key}" for key in tags.missing(tags.copied(before.metadata), after.metadata | _all_tags(after))]
+    if len(after.chapters()) < len(before.chapters()):
+        lost.append("chapters")
+    if "timecode" in _all_tags(before, "data") and "timecode" not in map(str.lower, after.metadata | _all_tags(after)):
+        lost.append("timecode")
     for old, new in places.items():
         wanted = tags.copied(before.streams[old].metadata, encoded_anew=True)
         found = _all_tags(after, "data") | (after.streams[new].metadata if new < len(after.streams) else {})

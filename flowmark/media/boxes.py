@@ -69,7 +69,7 @@ class Movie:
         with path.open("rb+") as file:
             start, length = next((start, length) for kind, start, length in _walk(file) if kind == b"moov")
             written = [(kind, grafted(box) if kind == b"trak" else box) for kind, box in _split(file.read(length))]
-            moov = _take(_join(written), self.moov, _USER_DATA)
+            moov = _with_chapter_list(_take(_join(written), self.moov, _USER_DATA), _join(written))
             file.seek(start)
             file.write(_join([(b"moov", moov), (b"free", bytes(length - len(moov) - 8))]))
             file.seek(0, io.SEEK_END)
@@ -118,6 +118,14 @@ def _edit(data: bytes, path: tuple[bytes, ...], change: Callable[[bytes], bytes]
 def _take(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:
     """Our boxes, with theirs in place of those of these types."""
     return _join([box for box in _split(ours) if box[0] not in kinds] + _only(theirs, kinds))
+
+
+def _with_chapter_list(moov: bytes, written: bytes) -> bytes:
+    """The muxer's own list stays, since it forgets to link the chapter track to a video that has a timecode."""
+    written_tags, tags = _find(written, b"udta"), _find(moov, b"udta")
+    if not _find(written_tags, b"chpl"):
+        return moov
+    return _take(moov, _join([(b"udta", _take(tags, written_tags, (b"chpl",)))]), (b"udta",))
 
 
 def _tracks(moov: bytes) -> dict[int, bytes]:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import av
@@ -16,7 +17,8 @@ class ContainerKind:
     muxer: str
     demuxer: str
     encoders: tuple[str, ...]  # In order of preference, for when the source's own codec cannot stay.
-    holds: frozenset[str] = frozenset()  # Of: rotation, chapters, attachments, cover art, uneven timing.
+    # Of: rotation, pixel aspect, chapters, attachments, cover art, uneven timing.
+    holds: frozenset[str] = frozenset()
     options: dict[str, str] = field(default_factory=dict)
     only_codecs: frozenset[str] | None = None  # For a muxer that accepts anything, and writes it as nameless data.
 
@@ -24,17 +26,20 @@ class ContainerKind:
         """Whether the muxer writes a header for the stream. Its own list of codecs is incomplete both ways."""
         if self.only_codecs is not None and codec not in self.only_codecs:
             return False
+        trial = av.open(io.BytesIO(), "w", format=self.muxer, metadata_errors="surrogateescape")
         try:
-            with av.open(io.BytesIO(), "w", format=self.muxer, metadata_errors="surrogateescape") as trial:
-                add_stream(trial)
-                trial.start_encoding()
+            add_stream(trial)
+            trial.start_encoding()
         except (ValueError, av.FFmpegError):
             return False
+        finally:
+            with suppress(av.FFmpegError):  # Some muxers object to ending a file that has no packets.
+                trial.close()
         return True
 
 
 _UNEVEN = frozenset({"uneven timing"})
-_RICH = _UNEVEN | {"rotation", "chapters"}
+_RICH = _UNEVEN | {"rotation", "pixel aspect", "chapters"}
 _MP4 = ContainerKind(
     ".mp4",
     "mp4",
@@ -63,17 +68,20 @@ _M2TS = replace(
         {"h264", "hevc", "mpeg2video", "ac3", "eac3", "dts", "truehd", "pcm_bluray", "hdmv_pgs_subtitle"}
     ),
 )
+# Matroska can keep the audio that primes a decoder before time zero; by default every track would be delayed for it.
+_UNSHIFTED = {"avoid_negative_ts": "disabled"}
+_MKV = ContainerKind(
+    ".mkv", "matroska", "matroska", (*_H26X, "libvpx-vp9", "ffv1"), _RICH | {"cover art", "attachments"}, _UNSHIFTED
+)
 _MPG = ContainerKind(".mpg", "vob", "mpeg", ("mpeg2video", "libx264"), _UNEVEN)
 
 CONTAINERS = {
     kind.suffix: kind
     for kind in (
         _MP4,
-        ContainerKind(
-            ".mkv", "matroska", "matroska", (*_H26X, "libvpx-vp9", "ffv1"), _RICH | {"cover art", "attachments"}
-        ),
+        _MKV,
         ContainerKind(".mov", "mov", "mov", (*_H26X, "prores_ks", "png", "ffv1"), _RICH),
-        ContainerKind(".webm", "webm", "matroska", ("libvpx-vp9", "libsvtav1"), _RICH),
+        ContainerKind(".webm", "webm", "matroska", ("libvpx-vp9", "libsvtav1"), _RICH, _UNSHIFTED),
         replace(_MP4, suffix=".m4v"),
         replace(_MP4, suffix=".3gp", muxer="3gp"),
         _TS,

@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 from av.container import InputContainer
 
+from flowmark.media import matroska
 from flowmark.media.source import Source, format_name
 
-_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 _TS_SYNC = 0x47
 
 
@@ -26,6 +26,8 @@ def check_structure(source: Source, container: InputContainer) -> None:
                 cause = _missing(_indexed_end(container), size)
             case "avi":
                 cause = _missing(_riff_end(file, size), size)
+            case "flv":
+                cause = _missing(_flv_end(file, size), size)
             case "matroska":
                 cause = _matroska_fault(file, size)
             case "mpegts":
@@ -57,27 +59,29 @@ def _riff_end(file: BinaryIO, size: int) -> int:
     return end
 
 
+def _flv_end(file: BinaryIO, size: int) -> int:
+    """Each tag has an 11-byte header, and follows 4 bytes that repeat the length of the one before."""
+    end = 9
+    while end + 4 < size:
+        file.seek(end + 5)
+        end += 4 + 11 + int.from_bytes(file.read(3))
+    return end
+
+
 def _matroska_fault(file: BinaryIO, size: int) -> str | None:
     """Step over every element down to the blocks: the demuxer would skip to the next cluster at a broken one."""
     position, end = 0, size
     while position < end:
-        file.seek(position)
-        header = file.read(12).ljust(12, b"\xff")
-        id_bytes = 9 - header[0].bit_length()
-        length_bytes = 9 - header[id_bytes].bit_length()
-        if id_bytes > 4 or length_bytes > 8:
+        header = matroska.header_at(file, position)
+        if header is None:
             return f"its structure is broken at byte {position:,}"
-        element = int.from_bytes(header[:id_bytes])
-        unknown = (1 << 7 * length_bytes) - 1
-        length = int.from_bytes(header[id_bytes : id_bytes + length_bytes]) & unknown
-        position += id_bytes + length_bytes
-        if length == unknown:
-            length = 0
+        element, header_length, length = header
+        position += header_length
         if position + length > end:
             return _missing(position + length, size) or f"its structure is broken at byte {position:,}"
-        if element == _SEGMENT and length:
+        if element == matroska.SEGMENT and length:
             end = position + length
-        elif element not in (_SEGMENT, _CLUSTER):
+        elif element not in (matroska.SEGMENT, matroska.CLUSTER):
             position += length
     return None
 

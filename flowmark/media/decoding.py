@@ -7,21 +7,20 @@ from typing import cast
 
 import av
 from av.container import InputContainer
-from av.stream import Stream
 
 from flowmark.errors import InputError
 from flowmark.media.damage import check_structure
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.source import Source, format_name
-from flowmark.media.timing import Clock, Splices, frame_rate
+from flowmark.media.timing import Clock, Splices, frame_rate, time_base_of
 
 # FFmpeg's own VP8 and VP9 decoders drop WebM's alpha.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # Healthy joins of these restart the timestamps and get a packet flagged as corrupt.
 _JOINABLE = ("mpegts", "mpeg")
 # These show truncation only by running short of the duration in their header.
-_DURATION_IN_HEADER = ("mxf", "flv", "asf")
+_DURATION_IN_HEADER = ("mxf", "asf")
 _DURATION_SLACK_SECONDS = 1
 
 
@@ -127,7 +126,7 @@ class TrackDecoder:
         given = frame.best_effort_timestamp
         if self._first_pts is None:
             self._orientation = Orientation.of_frame(frame)
-            if given is not None and self._keyframe and format_name(_container_of(self.stream)) == "avi":
+            if given is not None and self._keyframe and format_name(self.stream.container) == "avi":
                 # AVI has only decoding times, which are late by the decoder's reordering when the frame comes out.
                 self._decoder_delay = given - (self._keyframe.dts or 0)
         frame.pts = pts = self.clock.stamp(None if given is None else given - self._decoder_delay)
@@ -139,14 +138,6 @@ class TrackDecoder:
         return Picture.from_frame(
             frame, seconds=seconds, orientation=self._orientation, pixel_aspect=self._pixel_aspect
         )
-
-
-def time_base_of(stream: Stream) -> Fraction:
-    return stream.time_base or Fraction(1, av.time_base)
-
-
-def _container_of(stream: Stream) -> InputContainer:
-    return cast(InputContainer, stream.container)
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:

@@ -9,22 +9,24 @@ from av.container import InputContainer
 from av.stream import Disposition, Stream
 
 from flowmark.errors import InputError
-from flowmark.media import tags
+from flowmark.media import matroska, tags
 from flowmark.media.boxes import Movie
-from flowmark.media.decoding import time_base_of
-from flowmark.media.plan import Plan, Route, codec_name
+from flowmark.media.plan import Plan, Route, add_copy, codec_name
+from flowmark.media.recipe import Recipe
 from flowmark.media.source import Source, file_url, format_name
+from flowmark.media.timing import shown_duration, time_base_of
 from flowmark.media.track_writer import TrackWriter
 
 _MAX_MOVIE_TIMESCALE = 1_000_000
 
 
 class Output:
-    """Streams keep their order. `writers` and `streams` are keyed by the source's stream index."""
+    """Streams keep their order. `writers` and `places`, the new indices, are keyed by the source's stream index."""
 
     def __init__(self, path: Path, source: Source, container: InputContainer, plan: Plan) -> None:
         self.writers: dict[int, TrackWriter] = {}
-        self.streams: dict[int, Stream] = {}
+        self.places: dict[int, int] = {}
+        self._streams: dict[int, Stream] = {}
         self._path, self._source, self._input, self._plan = path, source, container, plan
         self._movie = Movie.read(Path(source.name)) if plan.grafts else None
         self._last_dts: dict[int, int] = {}
@@ -54,7 +56,7 @@ class Output:
 
     def copy(self, packet: av.Packet) -> None:
         index = packet.stream_index
-        stream = self.streams.get(index)
+        stream = self._streams.get(index)
         if stream is None or (packet.is_discard and stream.type == "audio" and (packet.pts or 0) > 0):
             return  # The second kind lies in a stretch that an edit list cuts out.
         last = self._last_dts.get(index)
@@ -65,6 +67,7 @@ class Output:
             dts = last + max(tick, packet.duration or 0) if dts is None else max(dts, last + tick)
         packet.dts = self._last_dts[index] = dts or 0
         packet.pts = max(packet.dts, packet.dts if packet.pts is None else packet.pts)
+        packet.duration = shown_duration(packet.stream, packet.pts, packet.duration or 0)
         packet.stream = stream
         self._container.mux(packet)
 
@@ -72,6 +75,9 @@ class Output:
         for writer in self.writers.values():
             writer.finish()
         self._container.close()
+        recipes = self._plan.recipes.values()
+        if any(self._needs_display_shape(recipe) for recipe in recipes):
+            matroska.set_pixel_aspects(self._path, [recipe.track.pixel_aspect for recipe in recipes])
         if self._movie:
             ids = [stream.id for stream in self._input.streams]
             self._movie.graft(
@@ -81,6 +87,8 @@ class Output:
             )
 
     def abandon(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()  # First, or closing might copy the whole file to move its index to the front.
         with suppress(av.FFmpegError, OSError):
             self._container.close()
 
@@ -92,8 +100,10 @@ class Output:
             self.writers[original.index] = writer = TrackWriter(self._container, recipe)
             stream = writer.stream
             metadata = self._timecode_tags() | metadata
+            if self._needs_display_shape(recipe):
+                metadata["title"] = metadata.get("title", "") + matroska.NAME_PADDING
         elif route is Route.COPY or (route is Route.OPAQUE and self._plan.kind.muxer == "mov"):
-            stream = self._container.add_stream_from_template(original, opaque=True)
+            stream = add_copy(self._container, original)
         elif route is Route.OPAQUE:  # The MP4 muxer takes data of one type only.
             stream = self._container.add_data_stream("bin_data")
             stream.time_base = original.time_base
@@ -101,11 +111,16 @@ class Output:
             if route is Route.ATTACH:
                 self._attach(original)
             return
-        self.streams[original.index] = stream
+        self._streams[original.index] = stream
+        if stream.type != "attachment" and not original.disposition & Disposition.attached_pic:
+            self.places[original.index] = len(self.places)
         stream.metadata.update(metadata)
         stream.disposition = original.disposition
         if format_name(self._input) == self._plan.kind.demuxer:
             stream.id = original.id
+
+    def _needs_display_shape(self, recipe: Recipe) -> bool:
+        return self._plan.kind.demuxer == "matroska" and recipe.track.pixel_aspect != 1
 
     def _timecode_tags(self) -> dict[str, str]:
         """The muxer makes a timecode track from these tags of the video."""

@@ -5,17 +5,21 @@ from enum import Enum, auto
 from pathlib import Path
 
 import av
+import numpy as np
 from av.container import InputContainer, OutputContainer
 from av.stream import Discard, Disposition, Stream
 
 from flowmark.errors import InputError
 from flowmark.media.containers import CONTAINERS, ContainerKind
+from flowmark.media.decoding import packets
 from flowmark.media.encoders import Encoding
 from flowmark.media.orientation import Orientation
 from flowmark.media.recipe import Recipe, Track, UnfitError, choose_recipe
 from flowmark.media.source import Source, format_name
+from flowmark.media.timing import frame_rate, time_base_of
 
-_RATE_TOLERANCE = 0.001
+_FRAME_TOLERANCE = 0.25
+_MP4_PCM_LAYOUTS = ("mono", "stereo", "3.0", "4.0", "quad", "5.0", "5.0(side)", "5.1", "5.1(side)", "7.1")
 
 
 class Route(Enum):
@@ -41,12 +45,12 @@ def make_plan(
     own = [CONTAINERS[suffix] for suffix in [Path(source.name).suffix.lower()] if suffix in CONTAINERS]
     alternatives = [*own, *(CONTAINERS[suffix] for suffix in (".mkv", ".mov", ".mp4", ".ts"))]
     try:
-        return _plan(container, tracks, kind, encoding, alternatives)
+        return _plan(source, container, tracks, kind, encoding, alternatives)
     except UnfitError as error:
         problem = f"{source.name} cannot be written as {kind.suffix} without losing {error}"
     for alternative in alternatives:
         try:
-            _plan(container, tracks, alternative, encoding, alternatives)
+            _plan(source, container, tracks, alternative, encoding, alternatives)
         except UnfitError:
             continue
         raise InputError(f"{problem}; write it as {alternative.suffix} instead")
@@ -56,6 +60,7 @@ def make_plan(
 
 
 def _plan(
+    source: Source,
     container: InputContainer,
     tracks: list[Track],
     kind: ContainerKind,
@@ -78,7 +83,7 @@ def _plan(
     for track in tracks:
         if track.first.orientation != Orientation() and "rotation" not in kind.holds:
             raise UnfitError("its rotation")
-        if "uneven timing" not in kind.holds and format_name(container) != kind.demuxer and _is_uneven(track.stream):
+        if "uneven timing" not in kind.holds and _is_uneven(source, track.stream, kind):
             raise UnfitError("its variable frame rate")
         plan.recipes[track.stream.index] = choose_recipe(track, kind, encoding)
     return plan
@@ -88,10 +93,15 @@ def _grafts(container: InputContainer, kind: ContainerKind) -> bool:
     return format_name(container) == kind.demuxer == "mov"
 
 
-def _is_uneven(stream: av.VideoStream) -> bool:
-    return not (stream.average_rate and stream.base_rate) or (
-        abs(stream.average_rate / stream.base_rate - 1) > _RATE_TOLERANCE
-    )
+def _is_uneven(source: Source, stream: av.VideoStream, kind: ContainerKind) -> bool:
+    """Whether a constant rate would move any frame noticeably. Headers do not tell."""
+    if format_name(stream.container) == kind.demuxer:
+        return False
+    with source.container() as container:
+        own = (packet for packet in packets(source, container) if packet.stream_index == stream.index)
+        times = np.sort([packet.pts for packet in own if packet.pts is not None])
+    positions = (times - times[:1]) * float(time_base_of(stream) * frame_rate(stream))
+    return bool((np.abs(positions - np.arange(len(times))) > _FRAME_TOLERANCE).any())
 
 
 def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Route | None:
@@ -118,9 +128,21 @@ def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Ro
     def add_stream(trial: OutputContainer) -> None:
         if kind.muxer == "mxf":  # It refuses any file that does not begin with video.
             trial.add_stream("mpeg2video", 25)
-        trial.add_stream_from_template(stream, opaque=True)
+        add_copy(trial, stream)
 
     return Route.COPY if kind.accepts(codec_name(stream), add_stream) else None
+
+
+def add_copy(output: OutputContainer, original: Stream) -> Stream:
+    stream = output.add_stream_from_template(original, opaque=True)
+    if isinstance(stream, av.AudioStream) and output.format.name == "mp4" and codec_name(stream).startswith("pcm"):
+        # PCM in MP4 must name its speakers, which the muxer finds out only when it closes the file.
+        layout = stream.codec_context.layout
+        if layout.name not in _MP4_PCM_LAYOUTS:
+            if layout.nb_channels > 2:
+                raise ValueError(f"no speaker positions for {layout.name}")
+            stream.codec_context.layout = av.AudioLayout(_MP4_PCM_LAYOUTS[layout.nb_channels - 1])
+    return stream
 
 
 def codec_name(stream: Stream) -> str:

@@ -65,7 +65,7 @@ def addressable(frame: av.VideoFrame) -> av.VideoFrame:
 
 
 def _palette_has_alpha(frame: av.VideoFrame) -> bool:
-    opacity = np.frombuffer(frame.planes[1], np.uint32) >> 24
+    opacity = np.frombuffer(bytes(frame.planes[1]), np.uint32) >> 24
     return bool((opacity[_samples(frame, 0, 1)] < 255).any())
 
 

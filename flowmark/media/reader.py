@@ -10,11 +10,11 @@ import av
 from av.container import InputContainer
 
 from flowmark.errors import InputError
-from flowmark.media.decoding import TrackDecoder, packets, time_base_of
+from flowmark.media.decoding import TrackDecoder, packets
 from flowmark.media.picture import Picture
 from flowmark.media.source import Source
 from flowmark.media.stills import read_stills, still_kind
-from flowmark.media.timing import frame_rate
+from flowmark.media.timing import frame_rate, time_base_of
 
 
 def is_still(path: Path) -> bool:

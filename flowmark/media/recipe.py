@@ -17,7 +17,7 @@ from flowmark.media.picture import Picture
 from flowmark.media.planes import Layout, is_full_range, layout_of
 from flowmark.media.timing import frame_rate
 
-_PROGRESSIVE, _TOP_FIELD_FIRST = 1, 2
+_PROGRESSIVE, _TOP_FIELD_FIRST, _BOTTOM_FIELD_FIRST = 1, 2, (3, 5)
 _UNSPECIFIED, _IDENTITY_MATRIX = 2, 0
 _PRORES_BITS = 10  # All that the encoder takes, though ProRes 4444 decodes to 12.
 
@@ -91,24 +91,28 @@ class Recipe:
         context.thread_type = "AUTO"
         if global_header:
             context.flags |= Flags.global_header
-        interlaced = frame.interlaced_frame or context.field_order > _PROGRESSIVE
-        if interlaced and "interlacing" in self.encoder.carries:
+        params = hdr.static_params(frame, self.encoder.name)
+        if context.field_order > _PROGRESSIVE and "interlacing" in self.encoder.carries:
             context.flags |= Flags.interlaced_dct | Flags.interlaced_me
-        options = self.encoding.options(self.encoder, hdr.static_params(frame, self.encoder.name))
-        if profile := self._profile(layout_of(context.pix_fmt or "")):
-            options["profile"] = profile
+            if context.field_order in _BOTTOM_FIELD_FIRST:
+                params["bff"] = "1"  # x264 would learn it from the frames only after its first.
+        options = self.encoding.options(self.encoder, params)
+        options |= self._profile(layout_of(context.pix_fmt or ""), context.field_order > _PROGRESSIVE)
         if self.kind.muxer == "avi":  # It has no presentation times to undo reordering with.
             options["bf"] = "0"
         context.options = options
 
-    def _profile(self, layout: Layout) -> str | None:
+    def _profile(self, layout: Layout, interlaced: bool) -> dict[str, str]:
         """For the mastering codecs, a profile of high quality: lower ones would spoil the picture and the mark."""
         full_chroma = layout.chroma_step == (1, 1)
         if self.encoder.name == "prores_ks":
-            return "4444xq" if self.track.stream.codec_context.codec_tag == "ap4x" else "4444" if full_chroma else "hq"
+            extra_quality = self.track.stream.codec_context.codec_tag == "ap4x"
+            return {"profile": "4444xq" if extra_quality else "4444" if full_chroma else "hq"}
+        if self.encoder.name == "dnxhd" and interlaced:  # DNxHR has no interlacing.
+            return {"profile": "dnxhd", "b": "185M"}
         if self.encoder.name == "dnxhd":
-            return "dnxhr_444" if full_chroma else "dnxhr_hqx" if layout.bits > 8 else "dnxhr_hq"
-        return None
+            return {"profile": "dnxhr_444" if full_chroma else "dnxhr_hqx" if layout.bits > 8 else "dnxhr_hq"}
+        return {}
 
     def shortcoming(self) -> str | None:
         """Why this recipe will not do, if it will not."""
@@ -123,10 +127,9 @@ class Recipe:
             return f"cannot hold alpha in {self.kind.suffix}"
         if "A53_CC" in frame.side_data and "captions" not in carries:
             return "cannot hold the captions"
-        # MOV and Matroska can state the field order themselves; only MOV can be told the pixel aspect.
         if frame.interlaced_frame and "interlacing" not in carries and self.encoder.codec != self.track.codec:
             return "cannot hold interlaced frames"
-        if self.track.pixel_aspect != 1 and "pixel aspect" not in carries and self.kind.demuxer in ("matroska", "ivf"):
+        if self.track.pixel_aspect != 1 and "pixel aspect" not in carries | self.kind.holds:
             return f"cannot hold the pixel aspect ratio in {self.kind.suffix}"
         failures = []
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 import av
-from av.container import InputContainer
+from av.container import Container, InputContainer
 from av.stream import Disposition
 
 from flowmark.errors import DamagedMediaError, InputError
@@ -110,7 +110,7 @@ def file_url(path: Path) -> str:
     return f"file:{path.absolute()}"
 
 
-def format_name(container: InputContainer) -> str:
+def format_name(container: Container) -> str:
     return container.format.name.split(",")[0]
 
 

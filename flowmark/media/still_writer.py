@@ -76,7 +76,8 @@ def _obstacle(still: Still, kind: str, lossless: bool) -> str | None:
         "its CMYK inks": still.inks is not None and kind in ("PNG", "WEBP"),
         "exactness, as JPEG has no lossless mode": lossless and kind == "JPEG",
         "its size": kind == "WEBP" and max(frame.width, frame.height) > _WEBP_MAX_SIDE,
-        "its metadata of over 64 kB": kind == "JPEG" != still.kind
+        "its metadata of over 64 kB": kind == "JPEG"
+        and still.kind != "JPEG"
         and max(len(metadata.get(name, b"")) for name in ("exif", "xmp")) > _JPEG_MAX_SEGMENT - 32,
     }
     return next((label for label, applies in obstacles.items() if applies), None)
@@ -219,7 +220,7 @@ def _tiff(still: Still, samples: np.ndarray) -> bytes:
     metadata, tags = _metadata(still), _descriptive_tags(still)
     height, width, channels = samples.shape
     differences = np.diff(samples, axis=1, prepend=np.zeros_like(samples[:, :1]))
-    strip = zlib.compress(differences.astype(samples.dtype.newbyteorder(tags.endian or ">")).tobytes())
+    strip = zlib.compress(differences.astype(samples.dtype.newbyteorder("<" if tags.endian == "<" else ">")).tobytes())
     tags.bigtiff = False
     tags.update(
         {

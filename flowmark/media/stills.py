@@ -108,10 +108,10 @@ def _decode(source: Source, kind: str, data: bytes, image: "Image", pixels: "Ima
         pixels.draft(None, (1, 1))
         pixels.load()  # At an eighth of the size, only to find truncation, which FFmpeg paints over.
         frame = _native_frame(kind, data)
+    elif deep and image.tell() == 0:  # Pillow would cut colour to 8 bits; FFmpeg sees only the first page.
+        frame = _native_frame(kind, data)
     elif image.mode.startswith("I;16"):
         frame = from_interleaved(stored(image.mode))
-    elif deep and image.tell() == 0:  # Pillow would cut the samples to 8 bits.
-        frame = _native_frame(kind, data)
     else:
         colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
         frame = from_interleaved(stored(colours + "A" * image.has_transparency_data))

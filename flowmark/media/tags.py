@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 
 # These describe the old file's bytes, not its content.
-_OF_THE_FILE = re.compile(r"major_brand|minor_version|compatible_brands|encoder|duration|vendor_id|id3v2_priv\..*")
+_OF_THE_FILE = re.compile(r"major_brand|minor_version|compatible_brands|encoder|duration|vendor_id|\w+_umid")
 _OF_THE_BITSTREAM = re.compile(r"(bps|number_of_bytes|_statistics_\w+)(-\w+)?|alpha_mode")
-# Every MP4 track has these, and other containers do without.
+# One container adds these to every track, and the others do without.
 _BOILERPLATE = re.compile(r"handler_name|creation_time|language=und|(bps|number_of_\w+|_statistics_\w+)(-\w+)?")
 
 # All that the muxer writes in the iTunes form that players show.

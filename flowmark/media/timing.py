@@ -3,6 +3,9 @@
 from fractions import Fraction
 
 import av
+from av.stream import Stream
+
+from flowmark.media.source import format_name
 
 _PLAUSIBLE_RATES = (Fraction(1, 3600), 500)
 _ASSUMED_RATE = Fraction(25)
@@ -14,6 +17,16 @@ def frame_rate(stream: av.VideoStream) -> Fraction:
     slowest, fastest = _PLAUSIBLE_RATES
     rates = (stream.guessed_rate, stream.average_rate)
     return next((rate for rate in rates if rate and slowest <= rate <= fastest), _ASSUMED_RATE)
+
+
+def time_base_of(stream: Stream) -> Fraction:
+    return stream.time_base or Fraction(1, av.time_base)
+
+
+def shown_duration(stream: Stream, pts: int, duration: int) -> int:
+    """An edit list can end a track part of the way through its last packet."""
+    left = (stream.start_time or 0) + (stream.duration or 0) - pts
+    return left if 0 < left < duration and format_name(stream.container) == "mov" else duration
 
 
 class Clock:
@@ -33,7 +46,7 @@ class Clock:
             self._last = Fraction(given)
         else:
             stopped = given is None or given == self._first
-            self._last = self._last + max(self.step, 1) if stopped else Fraction(round(self._last) + 1)
+            self._last = self._last + max(self.step, Fraction(1)) if stopped else Fraction(round(self._last) + 1)
             self.repaired += given is not None
         return round(self._last)
 

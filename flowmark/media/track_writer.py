@@ -11,12 +11,12 @@ from av.video.frame import PictureType
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.media import hdr
-from flowmark.media.decoding import time_base_of
 from flowmark.media.orientation import display_matrix
 from flowmark.media.recipe import Recipe
-from flowmark.media.timing import frame_rate
+from flowmark.media.timing import frame_rate, shown_duration, time_base_of
 
 _UNKNOWN_LEVEL = -99
+_MAX_REORDERING = 64
 _HEVC_TAGS = ("hvc1", "hev1", "dvh1", "dvhe")
 
 
@@ -72,8 +72,9 @@ class TrackWriter:
             self._shape = shape
         self.had_captions |= "A53_CC" in frame.side_data
         dolby_vision = hdr.dolby_vision_unit(frame) if self.keeps_dolby_vision else b""
-        duration = frame.duration if frame.duration > 1 else self._step
-        self._pending[self._frames] = _Pending(frame.pts or 0, duration, dolby_vision)
+        pts, duration = frame.pts or 0, frame.duration if frame.duration > 1 else self._step
+        duration = shown_duration(self.recipe.track.stream, pts, duration)
+        self._pending[self._frames] = _Pending(pts, duration, dolby_vision)
         frame.pts, frame.duration, frame.time_base = self._frames, 1, self._context.time_base
         frame.pict_type = PictureType.NONE  # Or the encoder would copy the source's choice of frame types.
         self._frames += 1
@@ -118,13 +119,15 @@ class TrackWriter:
         for packet in encoded:
             number = packet.pts or 0
             decoding_number = number if packet.dts is None else packet.dts
+            if not 0 <= number - decoding_number <= _MAX_REORDERING:  # x265 leaves it unset in the shortest clips.
+                decoding_number = self._packets - self._context.reorder_depth
             pending = self._pending[number]
             dts = self._decoding_time(decoding_number)
             packet = self._with_units(packet, pending.dolby_vision)
             packet.pts, packet.dts, packet.duration = pending.pts, dts, pending.duration
             packet.time_base, packet.stream = self._time_base, self.stream
             self._output.mux(packet)
-            self._pending.pop(decoding_number - 1, None)
+            self._pending.pop(number - 2 * _MAX_REORDERING, None)
             self._packets += 1
 
     def _decoding_time(self, number: int) -> int:
@@ -146,7 +149,8 @@ class TrackWriter:
         extended.update(data)
         extended.is_keyframe = packet.is_keyframe
         if self._announce_headers and self.recipe.kind.demuxer == "mov":
-            announcement = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(headers))
+            kind = packet_sidedata_type_from_literal("new_extradata")
+            announcement = PacketSideData(kind, len(headers))  # type: ignore[call-arg]
             announcement.update(headers)
             extended.set_sidedata(announcement)
         self._announce_headers = False

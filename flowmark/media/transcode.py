@@ -8,8 +8,8 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
+from av.stream import Disposition
 
-from flowmark.errors import FlowMarkError
 from flowmark.media import audit
 from flowmark.media.atomic import write_errors_named
 from flowmark.media.containers import ContainerKind
@@ -45,16 +45,7 @@ def rewrite_video(
         plan = make_plan(source, container, tracks, kind, encoding)
         decoders = {track.stream.index: TrackDecoder(source, track.stream) for track in tracks}
         output = Output(path, source, container, plan)
-        try:
-            with write_errors_named(destination):
-                output.start()
-            places = {index: stream.index for index, stream in output.streams.items() if stream.type != "attachment"}
-            markers = {index: make_marker() for index in decoders}
-            _run_behind(_batches(packets(source, container), decoders, markers, output), destination)
-        except av.FFmpegError as error:
-            raise FlowMarkError(f"could not write {destination}: {error.strerror}") from error
-        finally:
-            output.abandon()
+        _write(output, _batches(packets(source, container), decoders, make_marker, output), destination)
 
         not_carried = list(plan.not_carried)
         for index, recipe in plan.recipes.items():
@@ -63,7 +54,7 @@ def rewrite_video(
         with written.container() as result:
             for before, after in zip(tracks, _tracks(written, result), strict=True):
                 not_carried += audit.track_losses(before, after)
-            not_carried += audit.tag_losses(container, result, places)
+            not_carried += audit.tag_losses(container, result, output.places)
     codec = next(iter(plan.recipes.values())).encoder.codec
     return Rewritten([decoder.frames for decoder in decoders.values()], codec, not_carried)
 
@@ -80,9 +71,13 @@ def _tracks(source: Source, container: InputContainer) -> list[Track]:
 
 
 def _batches(
-    all_packets: Iterator[av.Packet], decoders: dict[int, TrackDecoder], markers: dict[int, Marker], output: Output
+    all_packets: Iterator[av.Packet],
+    decoders: dict[int, TrackDecoder],
+    make_marker: Callable[[], Marker],
+    output: Output,
 ) -> Iterator[list[_Step]]:
     """The writing to be done, in order. A batch has one frame at most, so that a count of batches bounds memory."""
+    markers = {index: make_marker() for index in decoders}
     batch: list[_Step] = []
 
     def marked(index: int, pictures: Iterator[Picture]) -> Iterator[list[_Step]]:
@@ -104,27 +99,30 @@ def _batches(
     yield [*batch, output.finish]
 
 
-def _run_behind(batches: Iterator[list[_Step]], destination: Path) -> None:
-    def run(batch: list[_Step]) -> None:
+def _write(output: Output, batches: Iterator[list[_Step]], destination: Path) -> None:
+    """Only the writer's thread touches the output, so that it is never closed in the middle of a write."""
+
+    def run(batch: list[_Step], previous: Future[None] | None) -> None:
+        if previous:
+            previous.result()  # Nothing is written after a failure.
         with write_errors_named(destination):
             for step in batch:
                 step()
 
-    def run_unless_failed(batch: list[_Step], previous: Future[None] | None) -> None:
-        if previous:
-            previous.result()
-        run(batch)
-
     queue: deque[Future[None]] = deque()
-    writer = ThreadPoolExecutor(1, "flowmark-encoder")
-    try:
-        for batch in batches:
-            queue.append(writer.submit(run_unless_failed, batch, queue[-1] if queue else None))
-            if len(queue) > _FRAMES_IN_FLIGHT:
-                queue.popleft().result()
-        queue[-1].result()
-    finally:
-        writer.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(1, "flowmark-writer") as writer:
+        try:
+            writer.submit(run, [output.start], None).result()
+            for batch in batches:
+                queue.append(writer.submit(run, batch, queue[-1] if queue else None))
+                if len(queue) > _FRAMES_IN_FLIGHT:
+                    queue.popleft().result()
+            queue[-1].result()
+        except BaseException:
+            for future in queue:
+                future.cancel()
+            writer.submit(output.abandon)
+            raise
 
 
 def _known_losses(recipe: Recipe, decoder: TrackDecoder, had_captions: bool) -> list[str]:
@@ -133,6 +131,8 @@ def _known_losses(recipe: Recipe, decoder: TrackDecoder, had_captions: bool) -> 
     bits = layout_of(recipe.pixel_format(frame) or frame.format.name).bits
     losses = {
         "captions": had_captions and "captions" not in recipe.encoder.carries,
+        "all views and layers but the first": Disposition.multilayer in recipe.track.stream.disposition
+        and not layout_of(frame.format.name).alpha,
         f"sample depth beyond {bits} bits": bits < layout_of(frame.format.name).bits,
         f"{decoder.clock.repaired} repeated timestamps, now in order": decoder.clock.repaired > 0,
     }

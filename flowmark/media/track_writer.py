@@ -41,6 +41,7 @@ class TrackWriter:
         self._pending: dict[int, _Pending] = {}
         self._frames = self._packets = 0
         self._last_dts: int | None = None
+        self._lead = 0  # How long before the first frame is shown decoding starts.
         self._shape = (frame.width, frame.height, frame.format.name)
         self._headers_changed = self._announce_headers = False
 
@@ -78,10 +79,13 @@ class TrackWriter:
         frame.pts, frame.duration, frame.time_base = self._frames, 1, self._context.time_base
         frame.pict_type = PictureType.NONE  # Or the encoder would copy the source's choice of frame types.
         self._frames += 1
-        self._mux(self._context.encode(frame))
+        self._output.mux(self._timed(self._context.encode(frame)))
 
     def finish(self) -> None:
-        self._mux(self._context.encode(None))
+        last_packets = self._timed(self._context.encode(None))
+        if last_packets and self.recipe.kind.demuxer == "mov":
+            self._span_whole_track(last_packets[-1])
+        self._output.mux(last_packets)
         if self._packets != self._frames:
             raise FlowMarkError(f"{self.recipe.encoder.name} returned {self._packets} of {self._frames} frames")
 
@@ -111,11 +115,12 @@ class TrackWriter:
                 f"the video changes to {frame.width}x{frame.height} {frame.format.name} at frame {self._frames}, "
                 f"which {encoder.name} cannot follow; choose the codec h264, hevc or vp9"
             )
-        self.finish()
+        self._output.mux(self._timed(self._context.encode(None)))
         self._context = self._new_encoder(frame)
         self._headers_changed = self._announce_headers = encoder.codec in ("h264", "hevc")
 
-    def _mux(self, encoded: list[av.Packet]) -> None:
+    def _timed(self, encoded: list[av.Packet]) -> list[av.Packet]:
+        timed = []
         for packet in encoded:
             number = packet.pts or 0
             decoding_number = number if packet.dts is None else packet.dts
@@ -123,12 +128,21 @@ class TrackWriter:
                 decoding_number = self._packets - self._context.reorder_depth
             pending = self._pending[number]
             dts = self._decoding_time(decoding_number)
+            if not self._packets:
+                self._lead = pending.pts - dts
             packet = self._with_units(packet, pending.dolby_vision)
             packet.pts, packet.dts, packet.duration = pending.pts, dts, pending.duration
             packet.time_base, packet.stream = self._time_base, self.stream
-            self._output.mux(packet)
+            timed.append(packet)
             self._pending.pop(number - 2 * _MAX_REORDERING, None)
             self._packets += 1
+        return timed
+
+    def _span_whole_track(self, last: av.Packet) -> None:
+        """MP4 measures a track in decoding times, which trail by a varying amount when the frame rate varies."""
+        final = self._pending[self._frames - 1]
+        last.dts = dts = max(last.dts or 0, (last.pts or 0) - self._lead)
+        last.duration = max(1, final.pts + final.duration - self._lead - dts)
 
     def _decoding_time(self, number: int) -> int:
         if number in self._pending:

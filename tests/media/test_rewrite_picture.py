@@ -68,6 +68,15 @@ def test_uneven_times_and_a_late_start(tmp_path, suffix):
     assert times_in(tmp_path / f"b{suffix}") == times_in(source)
 
 
+@pytest.mark.parametrize("times_ms", [[0, 40, 80, 120, 160, 2000, 4000], [0, 2000, 4000, 4040, 4080, 4120, 4160]])
+def test_uneven_times_keep_the_duration(tmp_path, times_ms):
+    source = write_clip(tmp_path / "a.mp4", times_ms=times_ms, options={"bf": "0"})
+    copy(source, tmp_path / "b.mp4")
+    assert times_in(tmp_path / "b.mp4") == times_in(source)
+    with av.open(source) as old, av.open(tmp_path / "b.mp4") as new:
+        assert new.duration == old.duration
+
+
 def test_uneven_times_do_not_go_in_avi(tmp_path):
     source = write_clip(tmp_path / "a.mp4", times_ms=[0, 40, 80, 500, 540])
     with pytest.raises(InputError, match=r"variable frame rate; write it as \.mp4"):

@@ -99,3 +99,11 @@ def _create(path: Path) -> None:
         except FileExistsError:
             return
     print(f"Created a new key in {path}. Back it up: marks cannot be read without it.", file=sys.stderr)
+
+
+KeySource = Key | str | os.PathLike[str] | None
+"""A key, the path of a key file, or None for the usual places."""
+
+
+def resolve_key(source: KeySource, *, create: bool = False) -> Key:
+    return source if isinstance(source, Key) else load_key(source, create=create)

@@ -3,23 +3,28 @@
 import numpy as np
 
 from flowmark.carriers import Carriers, slot_symbols
-from flowmark.model.config import ModelConfig
+from flowmark.keys import Key
+from flowmark.model.config import ModelConfig, amplitudes
+from flowmark.payload import signs
+
+
+def message_cover(key: Key, length: int) -> np.ndarray:
+    """Signs that scramble the message of a model without a keyed basis."""
+    return -signs(key.bits("message cover", length))
 
 
 class Patterns:
-    """Makes tiles [..., plane, 64, 64]. A word's and an index's add up to a mean square of 1."""
+    """Makes tiles [..., 64, 64]. A word's and an index's add up to a mean square of 1."""
 
-    def __init__(self, config: ModelConfig, carriers: Carriers) -> None:
+    def __init__(self, config: ModelConfig, carriers: Carriers, *, with_index: bool = True) -> None:
         self._carriers = carriers
-        self._amplitudes = config.amplitudes()
-        self._index_share = config.index_share
+        index_share = config.index_share if with_index else 0.0
+        self._word = (1 - index_share) ** 0.5 * amplitudes(config.word_spectrum)
+        self._index = 1j * index_share**0.5 * amplitudes(config.index_spectrum)
 
     def word(self, word_signs: np.ndarray, emphasis: np.ndarray | float = 1.0) -> np.ndarray:
         """The word and the pilot; `emphasis` scales each slot."""
-        return self._tile((1 - self._index_share) ** 0.5 * emphasis * slot_symbols(word_signs))
+        return self._carriers.modulate(self._word * (emphasis * slot_symbols(word_signs)))
 
     def index(self, chip_signs: np.ndarray) -> np.ndarray:
-        return self._tile(self._index_share**0.5 * 1j * chip_signs)
-
-    def _tile(self, symbols: np.ndarray) -> np.ndarray:
-        return self._carriers.modulate(self._amplitudes * symbols[..., None, None, :])
+        return self._carriers.modulate(self._index * chip_signs[..., None, :])

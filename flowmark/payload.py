@@ -116,7 +116,7 @@ class Code:
         chosen = hard[trusted]
 
         def pack(bits: np.ndarray) -> np.ndarray:
-            return np.packbits(np.pad(bits, ((0, 1), (0, 64 - len(checks)))), axis=1).view(np.uint64)[:, 0]
+            return np.packbits(np.pad(bits, ((0, 1), (0, 64 - len(checks))))).view(np.uint64)
 
         patterns = _flip_patterns()
         misses = pack(((chosen @ rows[:, checks] & 1) ^ hard[checks])[None])[0]

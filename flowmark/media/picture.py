@@ -20,7 +20,7 @@ _LUMA_SHARES = {1: (0.2126, 0.0722), _BT601: (0.299, 0.114), 9: (0.2627, 0.0593)
 
 
 @cache
-def _grid_to_rgb(colorspace: int) -> np.ndarray:
+def grid_to_rgb(colorspace: int = _BT601) -> np.ndarray:
     """The matrix that turns a change in grid levels into one in 8-bit full-range R, G, B."""
     red, blue = _LUMA_SHARES.get(colorspace, _LUMA_SHARES[_BT601])
     green = 1 - red - blue
@@ -29,7 +29,7 @@ def _grid_to_rgb(colorspace: int) -> np.ndarray:
     return np.array(matrix, np.float32) * 255 / _GRID_SPAN
 
 
-_RGB_TO_GRID = np.linalg.inv(_grid_to_rgb(_BT601))
+_RGB_TO_GRID = np.linalg.inv(grid_to_rgb())
 
 
 @dataclass(eq=False)
@@ -92,21 +92,26 @@ class Picture:
         """Add a grid-shaped residual in place. Returns the mean squared error caused, in 8-bit RGB levels."""
         if residual.shape != (3, GRID_SIZE, GRID_SIZE):
             raise ValueError(f"a residual must have shape (3, {GRID_SIZE}, {GRID_SIZE}), not {residual.shape}")
-        if self._layout.family == "rgb":
-            residual = np.einsum("ij,jhw->ihw", _grid_to_rgb(_BT601), residual)
-            weights = np.full(3, 1 / 3)
-        else:
-            weights = np.square(_grid_to_rgb(self.frame.colorspace)).mean(axis=0)
+        is_rgb = self._layout.family == "rgb"
+        if is_rgb:
+            residual = np.einsum("ij,jhw->ihw", grid_to_rgb(), residual)
 
         self.frame.make_writable()  # The decoder may still predict later frames from these planes.
-        error = 0.0
-        for samples, change, (_, gain), weight in zip(
-            planes.components(self.frame), residual, self._levels(), weights, strict=False
+        made = np.zeros((3, *planes.PROBE_SHAPE), np.float32)
+        for samples, change, (_, gain), probed in zip(
+            planes.components(self.frame), residual, self._levels(), made, strict=False
         ):
             if change.any():
                 native = np.multiply(self.orientation.stored(change), gain, dtype=np.float32, order="C")
-                error += float(weight) * planes.add_stretched(samples, self._layout.bits, native) / gain**2
-        return error
+                before = planes.probe(samples)
+                planes.add_stretched(samples, self._layout.bits, native)
+                probed[...] = (planes.probe(samples) - before) / gain
+        in_rgb = made if is_rgb else grid_to_rgb(self.frame.colorspace) @ made.reshape(3, -1)
+        return float(np.square(in_rgb).mean())
+
+    def glance(self) -> np.ndarray:
+        """A few samples of the first component, in 8-bit levels: enough to notice motion and cuts."""
+        return planes.probe(planes.components(self.frame)[0]) / np.float32(2 ** (self._layout.bits - 8))
 
     def rgb(self, max_side: int | None = None) -> np.ndarray:
         """uint8 [height, width, 3] as displayed, with square pixels. HDR is not tone-mapped."""

@@ -13,7 +13,8 @@ from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 _PLANAR = re.compile(r"((yuv[aj]?4\d\dp|gbra?p|gray)(9|1[0246])?)([lb]e)?")
 _PACKED = re.compile(r"(a?rgba?|a?bgra?|0rgb|0bgr|rgb0|bgr0|ya)(8|16|24|48|64)?([lb]e)?")
 _INTERLEAVED = (("gray", "ya8", "rgb24", "rgba"), ("gray16be", "ya16be", "rgb48be", "rgba64be"))
-_ROWS_MEASURED = 64
+PROBE_SHAPE = (43, 59)
+"""Primes, so that the points keep step neither with blocks nor with the mark's tile."""
 
 # swscale's default conversion from YUV to RGB is darker by about a level.
 ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -132,8 +133,8 @@ def squeezed(samples: np.ndarray, bits: int, side: int) -> np.ndarray:
     return small if small.shape == (side, side) else cv2.resize(small, (side, side), interpolation=cv2.INTER_LINEAR)
 
 
-def add_stretched(samples: np.ndarray, bits: int, change: np.ndarray) -> float:
-    """Stretch `change` over the component and add it, rounding once. Returns the mean squared change made."""
+def add_stretched(samples: np.ndarray, bits: int, change: np.ndarray) -> None:
+    """Stretch `change` over the component and add it, rounding once."""
     height, width = samples.shape
     if height < change.shape[0] or width < change.shape[1]:
         size = (min(width, change.shape[1]), min(height, change.shape[0]))
@@ -141,12 +142,18 @@ def add_stretched(samples: np.ndarray, bits: int, change: np.ndarray) -> float:
     change = cv2.resize(change, (width, height), interpolation=cv2.INTER_LINEAR)
 
     plain = _with_plain_rows(samples)
-    step = height // _ROWS_MEASURED | 1
-    measured = plain[step // 2 :: step]
-    before = measured.copy()
     cv2.addWeighted(plain, 1, change, 1, 0, dst=plain, dtype=cv2.CV_8U if bits == 8 else cv2.CV_16U)
     if bits not in (8, 16):
         np.minimum(plain, 2**bits - 1, out=plain)
     if plain is not samples:
         samples[...] = plain
-    return cv2.norm(before, measured, cv2.NORM_L2SQR) / before.size
+
+
+def probe(samples: np.ndarray) -> np.ndarray:
+    """The samples at points spread over the picture, the same points in every component."""
+    return samples[_probe_points(samples.shape)].astype(np.float32)
+
+
+@lru_cache(maxsize=64)
+def _probe_points(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    return np.ix_(*((2 * np.arange(n) + 1) * side // (2 * n) for n, side in zip(PROBE_SHAPE, shape, strict=True)))

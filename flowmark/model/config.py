@@ -11,7 +11,7 @@ from flowmark.frame_index import INDEX_BITS
 from flowmark.payload import WORD_BITS
 
 POLARITY = (1, -1, -1)
-"""The mark's sign in Y, Cb and Cr. Brighter towards green is the colour direction that moves R, G and B least."""
+"""The pattern's sign in Y, Cb and Cr. Brighter and greener moves R, G and B least for a level in each plane."""
 SPECTRUM_KNOTS = (0.06, 0.08, 0.11, 0.14, 0.2, 0.27)
 """Frequencies, in cycles per grid sample, at which a spectrum gives the amplitude."""
 
@@ -34,8 +34,9 @@ class ModelConfig:
     """Mu of equation 3."""
     index_share: float = 0.25
     """The share of the pattern's energy that carries the frame index."""
-    luma_spectrum: tuple[float, ...] = (0.55, 0.75, 1.0, 1.0, 0.75, 0.4)
-    chroma_spectrum: tuple[float, ...] = (0.8, 1.0, 1.0, 0.85, 0.45, 0.15)
+    word_spectrum: tuple[float, ...] = (0.85, 1.0, 1.0, 0.85, 0.35, 0.12)
+    index_spectrum: tuple[float, ...] = (1.0, 1.0, 1.0, 0.75, 0.15, 0.1)
+    """Lower than the word's: of a change between frames, codecs keep only the coarsest part."""
 
     @property
     def index_chips(self) -> int:
@@ -45,15 +46,15 @@ class ModelConfig:
     def message_length(self) -> int:
         return WORD_BITS + self.index_chips
 
-    def amplitudes(self) -> np.ndarray:
-        """[plane, ring, slot]: each carrier's signed amplitude, with mean square 1 in every plane."""
-        spectra = (self.luma_spectrum, self.chroma_spectrum, self.chroma_spectrum)
-        shapes = [sign * np.interp(RADII, SPECTRUM_KNOTS, s) for sign, s in zip(POLARITY, spectra, strict=True)]
-        return np.stack([shape / np.sqrt(np.mean(shape**2)) for shape in shapes]).astype(np.float32)
-
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         return cls(**checked_settings(cls, values))
+
+
+def amplitudes(spectrum: tuple[float, ...], radii: np.ndarray = RADII) -> np.ndarray:
+    """The amplitude at each of `radii`, by default the carriers', over which its mean square is 1."""
+    on_carriers = np.interp(RADII, SPECTRUM_KNOTS, spectrum)
+    return (np.interp(radii, SPECTRUM_KNOTS, spectrum) / np.sqrt(np.mean(on_carriers**2))).astype(np.float32)
 
 
 def checked_settings(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -88,5 +89,5 @@ COMPACT = ModelConfig(
     discriminator_width=8,
     depth=1,
     norm=False,
-    strength=0.09,
+    strength=0.1,
 )

@@ -9,7 +9,7 @@ from torch.nn import functional
 from flowmark.carriers import GRID
 from flowmark.model.blocks import UNet, conv_block, enlarge, shrink
 from flowmark.model.colour import BLACK_LEVEL, LUMA_LEVELS, from_rgb, to_rgb
-from flowmark.model.config import ModelConfig
+from flowmark.model.config import POLARITY, ModelConfig
 from flowmark.model.perception import dark_mask, jnd
 from flowmark.model.views import summary_channels, view
 
@@ -59,15 +59,15 @@ class LearnedMessage(nn.Module):
 
 
 class KeyedMessage(nn.Module):
-    """The word's pattern, as its local energy in luma and chroma. The weights never see a key or a sign."""
+    """The word's pattern, as its local energy. The weights never see a key or a sign."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.channels = 2
+        self.channels = 1
         self.reduction = config.reduction
 
     def forward(self, pattern: Tensor) -> Tensor:
-        return shrink(pattern[:, :2].square(), self.reduction).sqrt() - 1
+        return shrink(pattern.square(), self.reduction).sqrt() - 1
 
 
 class Embedding(NamedTuple):
@@ -87,12 +87,12 @@ class Embedder(nn.Module):
         self.mask_predictor = MaskPredictor(inputs, config.mask_width)
         self.message = KeyedMessage(config) if config.keyed else LearnedMessage(config)
         self.encoder = UNet(inputs + self.message.channels, config.encoder_widths, depth=config.depth, norm=config.norm)
-        self.head = nn.Conv2d(config.encoder_widths[0], 3, 1)
+        self.head = nn.Conv2d(config.encoder_widths[0], 1 if config.keyed else 3, 1)
         if config.keyed:
             nn.init.zeros_(self.head.weight)
 
     def forward(self, grid: Tensor, message: Tensor, use_dark_mask: bool = True) -> Embedding:
-        """`message` is the word's pattern [N, 3, H, W] for a keyed model, and otherwise signs [N, length]."""
+        """`message` is the word's pattern [N, 1, H, W] for a keyed model, and otherwise signs [N, length]."""
         config = self.config
         summary = view(grid, config.reduction).summary
         mask = binarise(self.mask_predictor(summary))
@@ -110,4 +110,6 @@ class Embedder(nn.Module):
 
     def residual(self, output: Tensor, pattern: Tensor) -> Tensor:
         """The change to a grid, from `Embedding.output` and the frame's whole pattern."""
-        return enlarge(output, self.config.reduction) * pattern if self.config.keyed else output
+        if not self.config.keyed:
+            return output
+        return enlarge(output, self.config.reduction) * pattern * output.new_tensor(POLARITY).view(3, 1, 1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from kornia.color import rgb_to_grayscale
 from torch import Tensor
 from torch.nn import functional
 
@@ -58,9 +59,15 @@ def draw_route(stage: Stage, step: int, rng: np.random.Generator) -> Route:
             pose = random_pose(severity, rng, stage.min_crop_area, stage.max_degrees)
     elif rng.random() < _MILD_EDIT_SHARE:
         edits.append(_one_of(STAGE_3_VALUEMETRIC, rng))
+    if rng.random() < stage.grey_share:
+        edits.append(_without_colour)
     if rng.random() < _RESIZE_SHARE * stage.pose_share:
         edits.append(down_up_resize)
     return Route(codec, tuple(edits), pose, severity)
+
+
+def _without_colour(rgb: Tensor, severity: float, rng: np.random.Generator) -> Tensor:
+    return rgb_to_grayscale(rgb).expand_as(rgb)
 
 
 def _one_of(table: dict[str, ClipDistortion], rng: np.random.Generator) -> ClipDistortion:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flowmark.carriers import FREQUENCIES, GRID, RADII, SLOTS, TILE, WORD_SLOTS
+from flowmark.model.config import ModelConfig, amplitudes
 from flowmark.model.embedder import Embedder, Embedding
 from flowmark.payload import WORD_BITS
 from flowmark.training.samples import Sample
@@ -32,8 +33,8 @@ def mark_clips(embedder: Embedder, batch: Batch, use_dark_mask: bool = True, hol
     seen = batch["frames"][:, ::hold]
     if embedder.config.keyed:
         repeats = (side // TILE, side // TILE)
-        pattern = (batch["word_tile"][:, None] + batch["index_tiles"]).tile(repeats).flatten(0, 1)
-        message = batch["word_tile"].tile(repeats).repeat_interleave(seen.shape[1], 0)
+        pattern = (batch["word_tile"][:, None] + batch["index_tiles"]).tile(repeats).flatten(0, 1)[:, None]
+        message = batch["word_tile"].tile(repeats).repeat_interleave(seen.shape[1], 0)[:, None]
     else:
         message = pattern = batch["signs"].flatten(0, 1)
     embedding = embedder(seen.flatten(0, 1), message, use_dark_mask)
@@ -49,16 +50,18 @@ def soft_round(levels: Tensor) -> Tensor:
     return levels.lerp((once - once.sin()) / (2 * math.pi), 0.88)
 
 
-def read_logits(evidence: Tensor, phases: Tensor) -> Tensor:
+def read_logits(evidence: Tensor, phases: Tensor, config: ModelConfig) -> Tensor:
     """[B, T, word and chips] from evidence maps [B, T, S, S]: the torch twin of `Carriers.demodulate`."""
     repeats = evidence.shape[-1] // TILE
     tile = evidence.unflatten(3, (repeats, TILE)).unflatten(2, (repeats, TILE)).sum((2, 4))
     x, y = torch.tensor(FREQUENCIES, device=evidence.device).unbind(-1)
-    slots = (torch.fft.rfft2(tile, norm="ortho")[..., y, x] * torch.exp(-1j * phases[:, None])).sum(2)
-    return torch.cat([slots.real[..., torch.tensor(WORD_SLOTS)], slots.imag], -1)
+    values = torch.fft.rfft2(tile, norm="ortho")[..., y, x] * torch.exp(-1j * phases[:, None])
+    word = (values.real * evidence.new_tensor(amplitudes(config.word_spectrum))).sum(2)
+    chips = (values.imag * evidence.new_tensor(amplitudes(config.index_spectrum))).sum(2)
+    return torch.cat([word[..., torch.tensor(WORD_SLOTS)], chips], -1)
 
 
-def read_margin(evidence: Tensor, batch: Batch) -> Tensor:
+def read_margin(evidence: Tensor, batch: Batch, config: ModelConfig) -> Tensor:
     """[B]: the signal-to-noise ratio that one bit of the word would have on whole frames like these.
 
     Noise is measured on every frequency of the band, not on the carriers alone, which steadies the gradient.
@@ -67,11 +70,11 @@ def read_margin(evidence: Tensor, batch: Batch) -> Tensor:
     down, across = torch.fft.fftfreq(side, device=device)[:, None], torch.fft.rfftfreq(side, device=device)
     radius = torch.hypot(down, across)
     band = (radius >= RADII.min() - 1e-3) & (radius <= RADII.max() + 1e-3) & (down != 0) & (across != 0)
-    # Every carrier counts alike, whatever the spectrum sent: weighing them is the decoder's job.
-    sent = torch.fft.rfft2(batch["word_tile"][:, 0].tile(side // TILE, side // TILE), norm="ortho")[:, band]
+    sent = torch.fft.rfft2(batch["word_tile"].tile(side // TILE, side // TILE), norm="ortho")[:, band]
     sent = torch.sgn(sent) * (sent.abs() > 1e-2)
     sent = sent / sent.abs().square().mean(1, keepdim=True).sqrt()
-    received = torch.fft.rfft2(evidence.mean(1), norm="ortho")[:, band]
+    weights = evidence.new_tensor(amplitudes(config.word_spectrum, radius[band].cpu().numpy()))
+    received = torch.fft.rfft2(evidence.mean(1), norm="ortho")[:, band] * weights
     signal = (received * sent.conj()).real.mean(1)
     noise = (received.real.square() + received.imag.square()).mean(1) - signal.square()
     return signal * (noise + 1e-8).rsqrt() * (2 * band.sum() / SLOTS).sqrt() * (GRID / side)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from flowmark.model.blocks import shrink
 from flowmark.model.colour import to_rgb
-from flowmark.model.config import ModelConfig
+from flowmark.model.config import POLARITY, ModelConfig
 from flowmark.model.decoder import Decoder
 from flowmark.model.embedder import Embedder
 from flowmark.model.smoothness import CELL, SMOOTH_LIMIT, SMOOTH_VARIANCE
@@ -44,7 +44,10 @@ class Networks(nn.Module):
         half_precision = torch.autocast(frames.device.type, torch.bfloat16, enabled=_is_quick_in_bf16(frames.device))
         with half_precision:
             marked = mark_clips(self.embedder, batch, use_dark_mask)
-        change = soft_round(marked.residual) if keyed else marked.residual
+        # A keyed model's planes differ only in sign, so one rounding serves all three.
+        change = marked.residual
+        if keyed:
+            change = soft_round(change[:, :, :1]) * change.new_tensor(POLARITY).view(3, 1, 1)
         clean = coded = frames + change
         if any(route.codec for route in routes):
             coded = through_codec(change, frames, batch["sent"], batch["received"], measured=keyed)
@@ -56,7 +59,8 @@ class Networks(nn.Module):
         logits, margin = evidence, evidence.new_zeros(len(frames))
         if keyed:
             evidence = unwarp(evidence, routes)[:, :, 0]
-            logits, margin = 0.25 * read_logits(evidence, batch["phases"]), read_margin(evidence, batch)
+            logits = 0.25 * read_logits(evidence, batch["phases"], self.config)
+            margin = read_margin(evidence, batch, self.config)
         masks = marked.embedding.mask.detach().unflatten(0, shape)
         posed = [m if r.pose is None else warp(m, r.pose) for m, r in zip(masks, routes, strict=True)]
         return Pass(marked, change, logits, margin, decoded_mask, torch.cat(posed))

@@ -58,6 +58,8 @@ class Stage:
     """In stage 3, the share of samples that skip the codec and rehearse stage 2, so that it is not forgotten."""
     stacked_share: float = 0.0
     """In stage 3, the share of samples that get stage 2's distortions on top of the codec."""
+    grey_share: float = 0.0
+    """The share of distorted samples that also lose their colour, so that the decoder can read luma alone."""
     codecs: tuple[tuple[str, float, float, float], ...] = (
         ("vp9", 1, 28, 40),
         ("h264", 1, 30, 40),
@@ -146,12 +148,12 @@ def _paper() -> Recipe:
 def _compact() -> Recipe:
     objective = Objective(
         mask_ratio=5.0,
-        pixel=6e3,
+        pixel=8e3,
         temporal_change=300.0,
         adversarial=0.05,
         bits=0.5,
         mask=0.2,
-        coverage=0.92,
+        coverage=0.95,
         margin=1.0,
         smooth_excess=1.0,
         target_psnr=50.0,
@@ -161,7 +163,7 @@ def _compact() -> Recipe:
     )
     first = Stage(
         1,
-        400,
+        300,
         3e-3,
         batch_size=8,
         frames=2,
@@ -170,8 +172,9 @@ def _compact() -> Recipe:
         min_crop_area=0.45,
         max_degrees=10,
         rehearsal_share=0.12,
-        stacked_share=0.15,
-        codecs=(("h264", 14, 24, 42), ("h265", 2, 28, 40), ("vp9", 1, 32, 50), ("av1", 1, 32, 50)),
+        stacked_share=0.12,
+        grey_share=0.04,
+        codecs=(("h264", 14, 22, 40), ("h265", 2, 28, 40), ("vp9", 1, 32, 50), ("av1", 1, 32, 50)),
         stall_steps=300,
         reuse=4,
         snapshot_every=100,
@@ -179,8 +182,8 @@ def _compact() -> Recipe:
         log_every=100,
         checkpoint_every=1000,
     )
-    second = replace(first, number=2, steps=500, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
-    third = replace(first, number=3, steps=7000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
+    second = replace(first, number=2, steps=300, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
+    third = replace(first, number=3, steps=10_000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
     return Recipe("compact", COMPACT, objective, (first, second, third), window=GRID // 2)
 
 

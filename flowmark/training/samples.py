@@ -20,7 +20,7 @@ from flowmark.payload import WORD_BITS
 from flowmark.training.recipe import Recipe, Stage
 
 Sample = dict[str, np.ndarray]
-"""`frames` [T, 3, S, S] grids, `signs` [T, length], `phases` [ring, slot], `word_tile`, `index_tiles` [T, 3, 64, 64]."""
+"""`frames` [T, 3, S, S] grids, `signs` [T, length], `phases` [ring, slot], `word_tile`, `index_tiles` [T, 64, 64]."""
 
 _FRAME_SHAPES = ((16, 9), (16, 9), (16, 9), (9, 16), (4, 3), (1, 1))
 _SHORT_SIDES = (420, 1200)

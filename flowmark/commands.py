@@ -1,0 +1,124 @@
+"""The library's commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flowmark.cli import Outcome, Subparsers, add_command
+from flowmark.errors import InputError
+
+if TYPE_CHECKING:
+    from flowmark.model.runtime import Model
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    embed = add_command(subparsers, "embed", _embed, "write a marked copy of a video or still")
+    embed.add_argument("source", metavar="SRC", type=Path)
+    embed.add_argument("destination", metavar="DST", type=Path, help="its extension chooses the container")
+    embed.add_argument("--id", metavar="HEX", help="16 hex digits, or 28 to fill the whole word (default: random)")
+    embed.add_argument("--strength", metavar="X", type=float, default=1.0, help="scales the mark (default: 1)")
+    quality = embed.add_mutually_exclusive_group()
+    quality.add_argument("--crf", metavar="N", type=float, help="default: visually transparent, 18 for H.264")
+    quality.add_argument("--lossless", action="store_true")
+    embed.add_argument("--codec", help="a codec or a hardware encoder, such as h264_nvenc (default: the source's)")
+    embed.add_argument("--preset", help="encoder speed, by x264's names (default: medium)")
+    embed.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
+
+    detect = add_command(subparsers, "detect", _detect, "read a file's ID")
+    detect.add_argument("--scan-all", action="store_true", help="read the whole file, and list every ID with its times")
+    verify = add_command(subparsers, "verify", _verify, "list how a marked video was re-cut")
+    verify.add_argument("--frames", metavar="N", type=int, help="the original's frame count, to check the end too")
+    verify.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page that anyone can read")
+    for command in (detect, verify):
+        command.add_argument("file", metavar="FILE", type=Path)
+        command.add_argument("--expect", metavar="HEX", help="confirm this ID; works on more damaged copies")
+    for command in (embed, detect, verify):
+        command.add_argument(
+            "--key-file", metavar="FILE", type=Path, help="default: FLOWMARK_KEY, or the config folder"
+        )
+        add_model_options(command)
+
+    sample = add_command(subparsers, "sample", _sample, "write the bundled sample clip")
+    sample.add_argument("destination", metavar="DST.mp4", type=Path)
+
+
+def add_model_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--model", metavar="FOLDER|URI", help="a model folder or MLflow URI (default: the shipped one)"
+    )
+    command.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+
+def open_model(args: argparse.Namespace) -> "Model":
+    import cv2
+
+    from flowmark.model.runtime import Model
+
+    # The pictures are small, and the other cores belong to the codecs.
+    cv2.setNumThreads(1)
+    return Model(args.model, args.device)
+
+
+def _embed(args: argparse.Namespace) -> Outcome:
+    from tqdm import tqdm
+
+    from flowmark.embedding import embed
+    from flowmark.media.reader import header_frame_count
+    from flowmark.media.rewrite import Encoding
+
+    encoding = Encoding(args.codec, args.crf, args.preset, args.lossless)
+    with tqdm(total=header_frame_count(args.source), unit="frame", disable=None, leave=False, delay=1) as progress:
+        result = embed(
+            args.source,
+            args.destination,
+            id=args.id,
+            strength=args.strength,
+            encoding=encoding,
+            overwrite=args.overwrite,
+            key=args.key_file,
+            model=open_model(args),
+            on_frame=progress.update,
+        )
+    frames = f"{result.frames} frame{'s' * (result.frames != 1)}"
+    lines = [f"Marked {args.destination} with ID {result.id} ({frames}, PSNR {result.psnr:.1f} dB)"]
+    if result.strength != args.strength:
+        lines.append(f"The strength was raised to {result.strength:g} so that the mark reads back.")
+    if result.previous_id:
+        lines.append(f"The source already carried ID {result.previous_id} under this key.")
+    lines += [f"Not carried over: {what}" for what in result.not_carried]
+    return Outcome(asdict(result), "\n".join(lines))
+
+
+def _detect(args: argparse.Namespace) -> Outcome:
+    from flowmark.detection import detect
+    from flowmark.summaries import describe_detection
+
+    result = detect(args.file, expect=args.expect, scan_all=args.scan_all, key=args.key_file, model=open_model(args))
+    return Outcome(asdict(result), describe_detection(result, args.expect), 0 if result.found else 1)
+
+
+def _verify(args: argparse.Namespace) -> Outcome:
+    from flowmark.summaries import describe_verification
+    from flowmark.verification import verify
+
+    if args.report and args.report.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report's name must end in .html, unlike {args.report.name}.")
+    if args.report and not args.report.parent.is_dir():
+        raise InputError(f"The report's folder {args.report.parent} does not exist.")
+    model = open_model(args)
+    result = verify(args.file, expect=args.expect, original_frames=args.frames, key=args.key_file, model=model)
+    if args.report:
+        from flowmark.report import write_report
+
+        write_report(result, args.file, args.report)
+    return Outcome(asdict(result), describe_verification(result), 0 if result.verdict == "intact" else 1)
+
+
+def _sample(args: argparse.Namespace) -> Outcome:
+    clip = Path(__file__).parent / "sample" / "big_buck_bunny.mp4"
+    if args.destination.exists() and args.destination.read_bytes() != clip.read_bytes():
+        raise InputError(f"{args.destination} already exists; choose another name.")
+    args.destination.write_bytes(clip.read_bytes())
+    credit = "Big Buck Bunny, (c) 2008 Blender Foundation, CC BY 3.0"
+    return Outcome({"path": str(args.destination), "credit": credit}, f"Wrote {args.destination} ({credit})")

@@ -1,0 +1,129 @@
+"""One file through the protocol: marked by `embed`'s marker, read by `detect`'s scan, which is told nothing."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from flowmark.carriers import Carriers, repeat
+from flowmark.detection import detect_pictures
+from flowmark.evaluation import metrics
+from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Distortion, Frames, apply_all
+from flowmark.keys import Key
+from flowmark.marking.marker import Marker
+from flowmark.media.orientation import Orientation
+from flowmark.media.picture import Picture
+from flowmark.media.reader import is_still, read_pictures
+from flowmark.model.runtime import Model
+from flowmark.patterns import Patterns
+from flowmark.payload import signs, word_text
+
+PROTOCOL_FRAMES = 72
+_CONFIRMED_AFTER = ("h264 crf 40", "combined crf 30")
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A file's key and ID. They follow from its name and the seed, so that runs can be compared."""
+
+    path: Path
+    seed: int = 0
+
+    @property
+    def key(self) -> Key:
+        return Key(hashlib.sha256(f"{self.seed}/{self.path.name}".encode()).digest())
+
+    @property
+    def id(self) -> str:
+        return self.key.stream("evaluation id", 8).hex()
+
+    def frames(self, count: int = PROTOCOL_FRAMES) -> Frames:
+        """The first frames, upright."""
+        with closing(read_pictures(self.path)) as pictures:
+            return [_upright(picture, is_still(self.path)) for picture in islice(pictures, count)]
+
+    def marked(self, model: Model, strength: float = 1.0, count: int = PROTOCOL_FRAMES) -> tuple[Frames, Marker]:
+        frames = self.frames(count)
+        marker = Marker(model, self.key, self.id, strength, still=is_still(self.path))
+        for frame in frames:
+            marker(Picture.from_frame(frame))
+        return frames, marker
+
+    def read(self, frames: Frames, model: Model, word: np.ndarray, *, confirm: bool = False) -> Row:
+        detection = detect_pictures(map(Picture.from_frame, frames), model, self.key)
+        row = {
+            "bit_accuracy": float(np.mean([a == b for a, b in zip(detection.word, word_text(word), strict=True)])),
+            "exact_id": detection.id == self.id,
+            "wrong_id": any(segment.id != self.id for segment in detection.segments),
+        }
+        if confirm:
+            row["confirmed"] = (
+                row["exact_id"] or detect_pictures(map(Picture.from_frame, frames), model, self.key, self.id).found
+            )
+        return row
+
+
+def _upright(picture: Picture, still: bool) -> av.VideoFrame:
+    if still or picture.orientation != Orientation():
+        return av.VideoFrame.from_ndarray(picture.rgb())
+    return picture.frame
+
+
+def measure(
+    trial: Trial,
+    model: Model,
+    *,
+    quick: bool = False,
+    strength: float = 1.0,
+    distortions: Sequence[Distortion] | None = None,
+) -> Row:
+    """A file's quality figures, and a row for each distortion."""
+    still = is_still(trial.path)
+    if distortions is None:
+        distortions = (QUICK_STILLS if quick else STILLS) if still else (QUICK_VIDEO if quick else VIDEO)
+    original, (marked, marker) = trial.frames(), trial.marked(model, strength)
+    rows = [
+        {"distortion": distortion.name, "family": distortion.family}
+        | trial.read(frames, model, marker.word, confirm=distortion.name in _CONFIRMED_AFTER)
+        for distortion, frames in apply_all(distortions, marked, trial.seed)
+    ]
+    quality = _quality(original, marked, still=still, quick=quick)
+    quality["mask_accuracy"] = _mask_accuracy(trial, original, marked, model, marker.word)
+    false_alarm = detect_pictures(map(Picture.from_frame, original), model, trial.key).found
+    kind = "stills" if still else "videos"
+    return {"file": trial.path.name, "kind": kind, "quality": quality, "false_alarm": false_alarm, "distortions": rows}
+
+
+def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> Row:
+    figures: Row = {"psnr": metrics.psnr(original, marked), "ssim": metrics.ssim(original, marked)}
+    if smooth := metrics.smooth_block_rms(original, marked):
+        figures |= {"smooth_rms": smooth.rgb, "smooth_luma_rms": smooth.luma}
+    if len(original) > 1:
+        figures["flicker"] = metrics.flicker(original, marked)
+    if not quick:
+        figures["lpips"] = metrics.lpips_distance(original, marked)
+    if not quick and not still and min(original[0].width, original[0].height) >= 64:
+        vmaf = metrics.vmaf(original, marked)
+        figures |= {"vmaf": vmaf.score, "vmaf_ratio": vmaf.ratio}
+        figures["bitrate_growth"] = metrics.bitrate_growth(original, marked)
+    return figures
+
+
+def _mask_accuracy(trial: Trial, original: Frames, marked: Frames, model: Model, word: np.ndarray) -> float:
+    before, after = (Picture.from_frame(frames[0]).grid()[None] for frames in (original, marked))
+    predicted = model.embed(before, nominal_message(model, trial.key, word)[None]).mask
+    return float(np.mean((model.decode(after).mask > 0.5) == (predicted > 0.5)))
+
+
+def nominal_message(model: Model, key: Key, word: np.ndarray) -> np.ndarray:
+    """What the embedder takes beside a grid, for looking at its masks."""
+    if model.config.keyed:
+        return repeat(Patterns(model.config, Carriers.of(key)).word(signs(word)))[None]
+    return np.resize(signs(word), model.config.message_length)

@@ -1,0 +1,41 @@
+"""The embedder reads its own result, and adapts to each shot.
+
+The picture is the mark's main noise, and the embedder can see it: it moves energy to the bits that the picture works
+against, and gives a hard shot more strength and an easy one less.
+"""
+
+import numpy as np
+
+from flowmark.carriers import SLOTS
+
+USUAL_MARGIN = 8.0
+ADAPTATION = 0.35
+STRENGTH_RANGE = (0.85, 1.7)
+CANCELLATION = 1.0
+EMPHASIS_RANGE = (0.3, 2.2)
+_MEMORY = 6
+
+
+class Feedback:
+    """One shot's settings. `symbols` is what the slots carry."""
+
+    def __init__(self, symbols: np.ndarray) -> None:
+        self.emphasis = np.ones(SLOTS, np.float32)
+        self.strength = 1.0
+        self._symbols = symbols
+        self._push = np.zeros(SLOTS, np.float32)
+        self._log_margin = 0.0
+        self._readings = 0
+
+    def update(self, readings: np.ndarray, boost: float) -> None:
+        """Learn from the slots, in units of noise, of a frame marked with these settings, and `boost` times their strength."""
+        margins = readings * self._symbols
+        response = max(float(margins @ self.emphasis) / SLOTS, 0.3)
+        self._readings += 1
+        share = 1 / min(self._readings, _MEMORY)
+        self._push += share * (margins / response - self.emphasis - self._push)
+        self._log_margin += share * (np.log(response / self.strength / boost) - self._log_margin)
+
+        emphasis = np.clip(1 - CANCELLATION * self._push, *EMPHASIS_RANGE)
+        self.emphasis = emphasis / np.sqrt(np.mean(emphasis**2))
+        self.strength = float(np.clip((USUAL_MARGIN / np.exp(self._log_margin)) ** ADAPTATION, *STRENGTH_RANGE))

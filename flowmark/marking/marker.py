@@ -1,0 +1,67 @@
+"""Marks the frames of one video, in order."""
+
+import math
+
+import numpy as np
+
+from flowmark.errors import InputError
+from flowmark.frame_index import IndexCode
+from flowmark.keys import Key
+from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
+from flowmark.media.picture import Picture
+from flowmark.model.runtime import Model
+from flowmark.payload import Code, signs
+
+MAX_STRENGTH = 8.0
+_CUT_CHANGE = 24.0
+# Pairs of frames since the networks last looked, and the mean change in luma at which they look again.
+_LOOK_AGAIN = ((1, _CUT_CHANGE), (4, 3.0), (8, 0.0))
+
+
+def check_strength(strength: float) -> None:
+    if not 0 < strength <= MAX_STRENGTH:
+        raise InputError(f"The strength must be above 0 and at most {MAX_STRENGTH:g}, not {strength}.")
+
+
+class Marker:
+    """Call it on each picture in display order. A `still` has no index, and spends all its energy on the ID."""
+
+    def __init__(
+        self, model: Model, key: Key, video_id: str, strength: float = 1.0, *, still: bool = False, first_index: int = 0
+    ) -> None:
+        self.word = Code(key).word(video_id)
+        self.frames, self._first_index = 0, first_index
+        self._index_code = IndexCode(key)
+        self._cover = self._index_code.cover(self.word)
+        self._every_frame = still or not model.config.keyed
+        self._still = still
+        self._residuals: Residuals = (
+            KeyedResiduals(model, key, signs(self.word), strength, still)
+            if model.config.keyed
+            else LearnedResiduals(model, key, signs(self.word), strength)
+        )
+        self._squared_error = 0.0
+        self._looked_at = self._previous = np.zeros(0)
+        self._age = 0
+
+    @property
+    def psnr(self) -> float:
+        """Of all frames so far, in RGB, before any codec."""
+        return 10 * math.log10(255**2 * self.frames / max(self._squared_error, 1e-9))
+
+    def __call__(self, picture: Picture) -> None:
+        chips = self._index_code.chips(self._first_index + self.frames) * self._cover
+        glance = picture.glance()
+        new_shot = self._still or _change(glance, self._previous) >= _CUT_CHANGE
+        drift = _change(glance, self._looked_at)
+        if self._every_frame or new_shot or any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN):
+            self._residuals.look(picture, chips, new_shot=new_shot)
+            self._looked_at, self._age = glance, 0
+        self._squared_error += picture.add(self._residuals.residual(chips))
+        self._previous = glance
+        self._age += 1
+        self.frames += 1
+
+
+def _change(glance: np.ndarray, earlier: np.ndarray) -> float:
+    return float(np.abs(glance - earlier).mean()) if glance.shape == earlier.shape else math.inf

@@ -1,0 +1,1 @@
+"""From pictures to a verdict: geometry, the word, and the frame index."""

@@ -1,0 +1,33 @@
+"""Letterboxing, rotation and perspective leave the picture inside a flat border, whose corners give the pose."""
+
+import cv2
+import numpy as np
+
+from flowmark.carriers import GRID
+from flowmark.reading.pose import CENTRE, Pose
+
+_FILL_TOLERANCE = 2.5
+_CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32) * GRID / 2
+_MIN_AREA, _MAX_AREA = 0.04, 0.985
+_ZOOM = 4
+
+
+def pose_inside_border(grids: np.ndarray) -> Pose | None:
+    """The pose that stretches the four-sided picture inside a border over the whole grid, if there is a border."""
+    rim = np.concatenate([grids[0, :, 0], grids[0, :, -1], grids[0, :, :, 0], grids[0, :, :, -1]], 1)
+    difference = np.abs(grids - np.median(rim, 1)[:, None, None]).max((0, 1))
+    # An edge sample is part picture, part border; the edge itself lies where it is half of its inner neighbours.
+    nearby = cv2.dilate(difference, np.ones((3, 3), np.uint8))
+    share = np.where(difference > _FILL_TOLERANCE, np.minimum(difference / np.clip(0.8 * nearby, 1, None), 1), 0)
+    share = np.maximum(share, cv2.erode((difference > _FILL_TOLERANCE).astype(np.float32), np.ones((3, 3), np.uint8)))
+    inside = cv2.resize(share.astype(np.float32), None, fx=_ZOOM, fy=_ZOOM) > 0.5
+    outlines, _ = cv2.findContours(inside.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    outlines = [outline for outline in outlines if cv2.contourArea(outline) > (4 * _ZOOM) ** 2]
+    if not outlines:
+        return None
+    hull = cv2.convexHull(np.concatenate(outlines)).astype(np.float32)
+    if len(hull) < 4 or not _MIN_AREA < cv2.contourArea(hull) / inside.size < _MAX_AREA:
+        return None
+    corners = (cv2.approxPolyN(hull, 4).reshape(4, 2) + 0.5) / _ZOOM - 0.5 - CENTRE
+    corners = corners[np.argsort(np.arctan2(*(corners - corners.mean(0)).T[::-1]))]
+    return Pose(cv2.getPerspectiveTransform(_CORNERS, corners.astype(np.float32)))

@@ -1,0 +1,122 @@
+"""Soft bits from grids, under a known or a recovered change of geometry and colour."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from flowmark.carriers import WORD_SLOTS, Carriers, slot_symbols
+from flowmark.keys import Key
+from flowmark.model.runtime import Model
+from flowmark.patterns import message_cover
+from flowmark.payload import WORD_BITS, signs
+from flowmark.reading.borders import pose_inside_border
+from flowmark.reading.geometry import Fit, PoseFinder
+from flowmark.reading.pose import Pose, homography
+
+_PROBE_FRAMES = 4
+_DECISIVE_MERIT = 25.0
+_FAINT_RANGE = 70.0
+_ZOOMED_OUT = Pose(homography(2 * np.eye(2)))
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    """What is undone before the decoder sees a grid."""
+
+    pose: Pose = field(default_factory=Pose)
+    hue_quarters: int = 0
+    contrast: float = 1.0
+
+    @property
+    def is_none(self) -> bool:
+        return self.pose.is_unchanged and not self.pose.shift.any() and not self.hue_quarters and self.contrast == 1
+
+    def apply(self, grid: np.ndarray) -> np.ndarray:
+        grid = self.pose.straighten_grid(grid)
+        for _ in range(self.hue_quarters):
+            grid = np.stack([grid[0], 256 - grid[2], grid[1]])
+        if self.contrast != 1:
+            grid = 128 + np.float32(self.contrast) * (grid - np.array([grid[0].mean(), 128, 128], "f4")[:, None, None])
+        return grid
+
+
+@dataclass(frozen=True)
+class Reading:
+    correction: Correction
+    soft: np.ndarray
+    """[N, 112]: positive for a 1."""
+    chips: np.ndarray
+    """[N, index chips], still under their cover."""
+    evidence: np.ndarray | None = None
+    """The sum of a keyed model's maps, straightened."""
+    merit: float = 0.0
+    """Log odds of a mark against none, less what the search for `correction` explains."""
+
+
+class Reader:
+    def __init__(self, model: Model, key: Key) -> None:
+        self.model = model
+        self.carriers = Carriers.of(key)
+        self.finder = PoseFinder(self.carriers, model.config.word_spectrum)
+        self._cover = message_cover(key, model.config.message_length)
+
+    def read(self, grids: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
+        maps = self.model.decode(np.stack([correction.apply(grid) for grid in grids])).evidence
+        if not self.model.config.keyed:
+            logits = maps * self._cover
+            return Reading(correction, logits[:, :WORD_BITS], logits[:, WORD_BITS:])
+        pose = correction.pose
+        if not pose.is_unchanged:
+            maps = maps * pose.visible()
+        slots, evidence = self.finder.slots(maps, pose.shift), maps.sum(0)
+        merit = self.finder.log_odds(evidence, pose.shift) - log_search
+        return Reading(correction, slots.real[:, WORD_SLOTS], slots.imag, evidence, merit)
+
+    def recover(self, grids: np.ndarray, aspect: float, plain: Reading) -> Iterator[Reading]:
+        """Readings under the likeliest corrections, cheapest first. `plain` is the reading with none."""
+        if plain.evidence is None:
+            return
+        probe = grids[:: -(-len(grids) // _PROBE_FRAMES)]
+        contrast = _contrast_to_restore(probe)
+        if contrast > 1:
+            plain = self.read(grids, Correction(contrast=contrast), 2.0)
+            yield plain
+        if (border := pose_inside_border(probe)) is not None:
+            framed = self.read(grids, Correction(border, contrast=contrast), 2.0)
+            yield from self._repose(grids, aspect, framed, self.finder)
+        yield from self._repose(grids, aspect, plain, self.finder)
+        for quarters in (1, 3, 2):
+            turned = Correction(hue_quarters=quarters, contrast=contrast)
+            if self.read(probe, turned).merit > 5:
+                yield self.read(grids, turned, 3.0)
+        # A tight crop enlarges the mark past the band that the decoder listens to.
+        zoomed_out = self.read(probe, Correction(_ZOOMED_OUT, contrast=contrast))
+        yield from self._repose(grids, aspect, zoomed_out, self.finder)
+
+    def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, word: np.ndarray) -> Iterator[Reading]:
+        """The same with the whole word as the pilot. This search does favour `word`: count MAX_POSES against it."""
+        if plain.evidence is not None:
+            finder = PoseFinder(self.carriers, self.model.config.word_spectrum, slot_symbols(signs(word)))
+            yield from self._repose(grids, aspect, plain, finder)
+
+    def _repose(self, grids: np.ndarray, aspect: float, view: Reading, finder: PoseFinder) -> Iterator[Reading]:
+        assert view.evidence is not None
+        fits = finder.search(view.evidence, aspect)
+        # Refining by the pilot alone keeps the result one of a countable set of poses.
+        refined = [self._refined(view.evidence, fit) for fit in fits[: 1 if fits[0].merit > _DECISIVE_MERIT else 3]]
+        best = max(refined, key=lambda fit: fit.merit) if finder is self.finder else fits[0]
+        if best.merit > -1:
+            pose = view.correction.pose.then(best.pose)
+            yield self.read(grids, replace(view.correction, pose=pose), best.log_search)
+
+    def _refined(self, evidence: np.ndarray, fit: Fit) -> Fit:
+        pose = self.finder.refine(evidence, fit.pose)
+        odds = self.finder.log_odds(pose.straighten_map(evidence), pose.shift)
+        # Eight free numbers always fit a little better.
+        return max(fit, Fit(pose, odds, fit.log_search + 6 + 0.02 * max(odds, 0)), key=lambda each: each.merit)
+
+
+def _contrast_to_restore(grids: np.ndarray) -> float:
+    darkest, brightest = np.percentile(grids[:, 0, ::4, ::4], (0.5, 99.5))
+    return min(2 * _FAINT_RANGE / max(brightest - darkest, 1), 8) if brightest - darkest < _FAINT_RANGE else 1.0

@@ -1,0 +1,175 @@
+"""Reads a stream of pictures block by block, searching for the geometry whenever the mark is lost."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from flowmark.media.picture import Picture
+from flowmark.payload import WORD_BITS
+from flowmark.reading.geometry import MAX_POSES
+from flowmark.reading.identify import Identifier, Proof, attribute
+from flowmark.reading.reader import Correction, Reader, Reading
+
+BLOCK_FRAMES = 72
+_STRIDE, _EASY_STRIDE = 3, 6
+_EASY_AGREEMENT = 9.0
+_CARRIES_AGREEMENT = 4.0
+_MAX_SEARCH_PAUSE = 8
+_SEARCH_MARGIN = 3.0
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Frames `start` up to but not including `end` carry `id`, give or take the few between two samples."""
+
+    id: str
+    start: int
+    end: int
+    start_seconds: float
+    end_seconds: float
+    false_alarm: float
+
+
+@dataclass
+class _Block:
+    grids: list[np.ndarray] = field(default_factory=list)
+    aspect: float = 1.0
+
+
+class Scan:
+    def __init__(self, reader: Reader, identifier: Identifier) -> None:
+        self.reader, self.identifier = reader, identifier
+        self.correction = Correction()
+        """Under which the mark last read."""
+        self.frames = 0
+        self._numbers: list[int] = []
+        self._seconds: list[float] = []
+        self._last_seconds = 0.0
+        self._soft: list[np.ndarray] = []
+        self._block = _Block()
+        self._stride = _STRIDE
+        self._search_pause = self._blocks_until_search = 0
+
+    def add(self, picture: Picture, grid: np.ndarray | None = None) -> bool:
+        """Take the next picture. Returns whether it completed a block, and so settled the block's `correction`."""
+        if self.frames % self._stride == 0:
+            self._block.grids.append(picture.grid() if grid is None else grid)
+            self._block.aspect = picture.aspect
+            self._numbers.append(self.frames)
+            self._seconds.append(picture.seconds)
+        self.frames += 1
+        self._last_seconds = picture.seconds
+        if self.frames % BLOCK_FRAMES:
+            return False
+        self._read_block()
+        return True
+
+    def finish(self) -> None:
+        self._read_block()
+        if len(self._soft) > 1:
+            # A mark too faint for any one block may still show in their sum.
+            soft = self.soft()
+            rest = soft[attribute(soft, list(self.identifier.proofs.values())) < 0]
+            if len(rest):
+                self.identifier.test(rest.sum(0))
+
+    @property
+    def seconds(self) -> float:
+        """When the last frame ends."""
+        return self._last_seconds * self.frames / max(self.frames - 1, 1)
+
+    def agreement(self, video_id: str, segment: Segment) -> float:
+        """Of a proved ID with the median sample of a segment."""
+        first, end = np.searchsorted(self._numbers, (segment.start, segment.end))
+        return float(np.median(self.identifier.proofs[video_id].agreement(self.soft()[first:end])))
+
+    def soft(self) -> np.ndarray:
+        """[samples, 112]"""
+        return np.concatenate(self._soft) if self._soft else np.zeros((0, WORD_BITS), np.float32)
+
+    def segments(self) -> tuple[list[Segment], np.ndarray]:
+        """The stretches that carry an ID, and the summed soft bits of the ID that covers most."""
+        proofs, soft = list(self.identifier.proofs.values()), self.soft()
+        labels = attribute(soft, proofs)
+        if proofs and (labels < 0).all():
+            labels[:] = 0  # Proved by the sum of samples that are each too faint to place.
+        numbers, seconds = [*self._numbers, self.frames], [*self._seconds, self.seconds]
+        edges = [0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]
+        segments = [
+            Segment(proof.id, numbers[a], numbers[b], seconds[a], seconds[b], proof.false_alarm)
+            for a, b in pairwise(edges)
+            if labels[a] >= 0 and (proof := proofs[labels[a]])
+        ]
+        main = labels == np.bincount(labels[labels >= 0]).argmax() if segments else slice(None)
+        return segments, soft[main].sum(0)
+
+    def _read_block(self) -> None:
+        block, self._block = self._block, _Block()
+        if not block.grids:
+            return
+        grids = np.stack(block.grids)
+        reading = self.reader.read(grids, self.correction)
+        soft = reading.soft
+        lost = self._unexplained(soft)
+        if lost.any() and self._search_is_due(lost):
+            better = self._search(grids[lost], block.aspect, reading if lost.all() else None)
+            if better is not None:
+                soft[lost] = better.soft
+                if lost.mean() > 0.5 or lost[-1]:
+                    self.correction = better.correction
+        self._soft.append(soft)
+        agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs.values()]
+        self._stride = _EASY_STRIDE if max(agreements, default=0) > _EASY_AGREEMENT else _STRIDE
+
+    def _unexplained(self, soft: np.ndarray) -> np.ndarray:
+        """Which samples carry no proved ID, after trying to prove one from them, whole and in parts."""
+        lost = self._lost(soft)
+        for parts in (1, 2, 4):
+            for part in np.array_split(np.flatnonzero(lost), parts):
+                if len(part) and lost[part].all() and self.identifier.test(soft[part].sum(0), part=parts > 1):
+                    lost = self._lost(soft)
+        return lost
+
+    def _lost(self, soft: np.ndarray) -> np.ndarray:
+        proofs = list(self.identifier.proofs.values())
+        lost = attribute(soft, proofs) < 0
+        faint = any(proof.agreement(soft[lost].sum(0)) > _CARRIES_AGREEMENT for proof in proofs)
+        return np.zeros_like(lost) if faint else lost
+
+    def _search_is_due(self, lost: np.ndarray) -> bool:
+        """Searches that keep failing, as on a long unmarked file, grow rarer."""
+        self._blocks_until_search -= 1
+        return self._blocks_until_search < 0 and (lost.all() or lost.sum() > 1)
+
+    def _search(self, grids: np.ndarray, aspect: float, current: Reading | None) -> Reading | None:
+        """A reading of `grids` that beats the one under the current correction."""
+        current = current or self.reader.read(grids, self.correction)
+        is_plain = self.correction.is_none
+        plain = current if is_plain else self.reader.read(grids, Correction())
+        best, proof = self._first_proved(grids, aspect, plain, try_plain=not is_plain)
+        self._search_pause = 0 if proof else min(2 * self._search_pause + 1, _MAX_SEARCH_PAUSE)
+        self._blocks_until_search = self._search_pause
+        return best if proof or best.merit > max(current.merit, 0) + _SEARCH_MARGIN else None
+
+    def _first_proved(
+        self, grids: np.ndarray, aspect: float, plain: Reading, *, try_plain: bool
+    ) -> tuple[Reading, Proof | None]:
+        """The first reading that proves an ID, or else the likeliest."""
+        identifier, best = self.identifier, plain
+        if try_plain and (proof := self._test(plain)):
+            return plain, proof
+        for reading in self.reader.recover(grids, aspect, plain):
+            if reading.merit > best.merit:
+                best = reading
+                if proof := self._test(reading):
+                    return reading, proof
+        if identifier.known and len(identifier.known.ids) == 1:
+            word = identifier.code.word(identifier.known.ids[0])
+            for reading in self.reader.recover_known(grids, aspect, plain, word):
+                if proof := identifier.test(reading.soft.sum(0), poses=MAX_POSES, blind=False):
+                    return reading, proof
+        return best, None
+
+    def _test(self, reading: Reading) -> Proof | None:
+        return self.identifier.test(reading.soft.sum(0))

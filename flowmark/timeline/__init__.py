@@ -1,0 +1,1 @@
+"""From each frame's index chips to a list of edits and a verdict."""

@@ -1,0 +1,132 @@
+"""Which parts of the likeliest sequence are beyond doubt. Only those may ever support a claim of an edit.
+
+Besides noise, the danger is echoes: a codec builds a frame from those around it, so in an untouched video a frame can
+show a neighbour's index, clearly. An echo never moves an index away from its own frame, and never lasts.
+"""
+
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import numpy as np
+
+from flowmark.frame_index import INDEX_PERIOD
+from flowmark.timeline.sequence import FOREIGN, SequenceDecoder, log_odds, wrapped
+
+UNKNOWN = -1
+STRANGE_NOVELTY = 1.2
+_EDIT_PRICE, _PRICE_AMONG_EDITS = 7.0, 3.0
+_RUN_LOG_ODDS, _LOG_ODDS_AMONG_EDITS = 15.0, 2.0
+_FIRM_LOG_ODDS = 7.0
+_MANY_EDITS = 0.04
+_SURE_AGREEMENT, _FAINT_AGREEMENT = 3.5, 2.5
+_CODEC_REACH = 32
+_DRIFT_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Anchors:
+    indices: np.ndarray
+    """For each frame, its index, counted on past the 16-bit wrap; or UNKNOWN."""
+    agreement: np.ndarray
+    """With that index; 0 where there is none."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    frames: np.ndarray
+    indices: np.ndarray
+    firm: bool
+    """Several of its frames speak for it."""
+
+    @property
+    def offset(self) -> int:
+        return int(self.indices[-1] - self.frames[-1])
+
+
+def find_anchors(decoder: SequenceDecoder, novelty: np.ndarray) -> Anchors:
+    runs = _without_passing_echoes(_supported(decoder, _EDIT_PRICE, _RUN_LOG_ODDS), len(novelty))
+    if sum(a.offset != b.offset for a, b in pairwise(runs)) >= max(3, _MANY_EDITS * len(novelty)):
+        # The file is proved to be edited all over, so one more edit needs less proof.
+        runs = _supported(decoder, _PRICE_AMONG_EDITS, _LOG_ODDS_AMONG_EDITS)
+    indices, agreement = np.full(len(novelty), UNKNOWN), np.zeros(len(novelty), np.float32)
+    for run in runs:
+        agreements = decoder.agreement(run.frames, run.indices)
+        # A faint frame takes its index from the run only if it looks like a frame of the run that shows its own.
+        for shot in np.split(np.arange(len(run.frames)), np.flatnonzero(novelty[run.frames[1:]] > STRANGE_NOVELTY) + 1):
+            combined = max(agreements[shot].sum() / np.sqrt(len(shot)), agreements[shot].max() - np.log10(len(shot)))
+            if combined >= (_SURE_AGREEMENT if len(shot) < len(run.frames) else _FAINT_AGREEMENT):
+                shot = shot[run.indices[shot] >= 0]
+                indices[run.frames[shot]], agreement[run.frames[shot]] = run.indices[shot], agreements[shot]
+    return Anchors(indices, agreement)
+
+
+def _supported(decoder: SequenceDecoder, price: float, needed: float) -> list[_Run]:
+    """The path's runs. One that does not prove its jump is read as if there had been none."""
+    path = decoder.path(price)
+    runs, offset, firm_offset = [], 0, 0
+    for frames in _split_into_runs(path):
+        first = frames[0] + offset + int(wrapped(path[frames[0]] - frames[0] - offset))
+        steps = wrapped(np.diff(path[frames], prepend=path[frames[0]]))
+        indices = first + INDEX_PERIOD * (first < -len(frames)) + np.cumsum(steps)
+        odds = _odds_beyond_echoes(decoder, frames, indices, firm_offset)
+        jump = int(np.abs(indices - frames - offset).max())
+        if jump and _support(odds) < needed + 1.5 * np.log1p(jump):
+            indices = frames + firm_offset
+            odds = log_odds(decoder.agreement(frames, indices))
+            if _support(odds) < _FIRM_LOG_ODDS:
+                continue
+        firm = len(frames) > 2 and _support(np.delete(odds, odds.argmax())) >= _FIRM_LOG_ODDS
+        runs.append(run := _Run(frames, indices, firm))
+        offset, firm_offset = run.offset, run.offset if firm else firm_offset
+    return runs
+
+
+def _support(odds: np.ndarray) -> float:
+    """The best stretch: erased frames elsewhere in a run say nothing against it."""
+    totals = np.concatenate([[0], np.cumsum(odds)])
+    return float((totals - np.minimum.accumulate(totals)).max())
+
+
+def _odds_beyond_echoes(decoder: SequenceDecoder, frames: np.ndarray, indices: np.ndarray, offset: int) -> np.ndarray:
+    """Each frame's log odds for `indices`, less whatever an unbroken video at `offset` would explain."""
+    agreements = decoder.agreement(frames, indices)
+    homes = indices - offset
+    displaced = homes != frames
+    inside = (homes >= 0) & (homes < decoder.frames)
+    at_home = inside * decoder.agreement(np.where(inside, homes, 0), indices)
+    echoes = displaced & (at_home > np.maximum(_FAINT_AGREEMENT, 0.4 * agreements))
+    unbroken = np.maximum(log_odds(decoder.agreement(frames, frames + offset)), 0)
+    return np.where(echoes, 0, log_odds(agreements)) - displaced * unbroken
+
+
+def _split_into_runs(path: np.ndarray) -> list[np.ndarray]:
+    """Stretches of frames whose index rises by one each frame, or falls by one."""
+    steps = np.where((path[1:] == FOREIGN) | (path[:-1] == FOREIGN), 0, wrapped(np.diff(path)))
+    joined = np.abs(steps) == 1
+    joined[1:] &= ~(joined[:-1] & (steps[1:] != steps[:-1]))
+    return [run for run in np.split(np.arange(len(path)), np.flatnonzero(~joined) + 1) if path[run[0]] != FOREIGN]
+
+
+def _without_passing_echoes(runs: list[_Run], frames: int) -> list[_Run]:
+    """Drop displaced runs that are not firm, unless the displacement lasts or is one that no codec makes."""
+    shown = np.full(frames, UNKNOWN)
+    for run in runs:
+        shown[run.frames] = run.indices
+    groups = [(firm, list(group)) for firm, group in groupby(runs, lambda run: run.firm)]
+    kept: list[_Run] = []
+    for position, (firm, group) in enumerate(groups):
+        before = groups[position - 1][1][-1].offset if position else 0
+        after = groups[position + 1][1][0].offset if position + 1 < len(groups) else None
+        drift = np.diff([before, *(run.offset for run in group)])
+        drifts = max((drift > 0).sum(), (drift < 0).sum()) >= _DRIFT_STEPS and (drift.min() >= 0 or drift.max() <= 0)
+        lasts = after != before if after is not None else drifts and len({int(run.indices[-1]) for run in group}) > 3
+        kept += [run for run in group if firm or lasts or _is_no_echo(run, before, shown)]
+    return kept
+
+
+def _is_no_echo(run: _Run, offset: int, shown: np.ndarray) -> bool:
+    """It is in its place, or too far ahead of it, or has changed places with another frame."""
+    return all(
+        home == frame or home >= min(len(shown), frame + _CODEC_REACH) or (home >= 0 and shown[home] == frame + offset)
+        for frame, home in zip(run.frames, run.indices - offset, strict=True)
+    )

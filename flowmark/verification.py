@@ -1,0 +1,130 @@
+"""`verify`: whether a marked video is as it was, and if not, how it was re-cut."""
+
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from flowmark.detection import conclude, new_identifier, until_damage
+from flowmark.errors import InputError
+from flowmark.frame_index import IndexCode
+from flowmark.keys import Key, KeySource, resolve_key
+from flowmark.media.picture import Picture
+from flowmark.media.reader import is_still, read_pictures
+from flowmark.model.runtime import Model, ModelSource, load_model
+from flowmark.payload import parse_id
+from flowmark.reading.reader import Reader
+from flowmark.reading.scan import Scan, Segment
+from flowmark.timeline.anchors import UNKNOWN, Anchors, find_anchors
+from flowmark.timeline.chips import ChipReader, FrameNotes
+from flowmark.timeline.edits import Edit
+from flowmark.timeline.sequence import SequenceDecoder
+from flowmark.timeline.verdict import Stretch, judge
+
+_ABSENT_AGREEMENT = 3.0
+
+
+@dataclass(frozen=True)
+class Verification:
+    verdict: str
+    """intact, edited, undetermined or unmarked."""
+    id: str | None
+    indices: list[int | None]
+    """Each frame's place in the original; None where it is foreign or unreadable."""
+    edits: Sequence[Edit] = ()
+    undetermined: Sequence[Stretch] = ()
+    granularity: int | None = None
+    """Outside the edits, every stretch of this many frames is confirmed to be in its place."""
+    original_frames: int | None = None
+    """As given. Without it, nothing shows whether the end was trimmed."""
+    false_alarm: float = 1.0
+    seconds: float = 0.0
+    damage: str | None = None
+
+
+def verify(
+    path: str | os.PathLike[str],
+    *,
+    expect: str | None = None,
+    original_frames: int | None = None,
+    key: KeySource = None,
+    model: ModelSource = None,
+) -> Verification:
+    """Compare the order of a video's frames with the order in which they were marked."""
+    path, expect = Path(path), expect if expect is None else parse_id(expect)
+    if is_still(path):
+        raise InputError(f"{path.name} is a still, which has no frames to put in order. Use detect.")
+    if original_frames is not None and original_frames < 1:
+        raise InputError(f"The original's frame count must be 1 or more, not {original_frames}.")
+    return verify_pictures(read_pictures(path), load_model(model), resolve_key(key), expect, original_frames)
+
+
+def verify_pictures(
+    pictures: Iterable[Picture], model: Model, key: Key, expect: str | None = None, original_frames: int | None = None
+) -> Verification:
+    reader = Reader(model, key)
+    scan, damage = Scan(reader, new_identifier(key, expect)), list[str]()
+    notes, seconds = _read(until_damage(pictures, damage), scan, ChipReader(reader))
+    detection = conclude(scan, expect)
+    unmarked = Verification(
+        "unmarked", None, [None] * scan.frames, seconds=seconds[-1], damage=next(iter(damage), None)
+    )
+    if detection.id is None:
+        return unmarked
+
+    code = IndexCode(key)
+    anchors = {
+        video_id: find_anchors(SequenceDecoder(code, proof.word, notes.chips, notes.novelty), notes.novelty)
+        for video_id, proof in scan.identifier.proofs.items()
+    }
+    own = anchors.pop(detection.id)
+    spliced = [s for s in detection.segments if scan.agreement(detection.id, s) < _ABSENT_AGREEMENT]
+    splices = [edit for other in anchors for edit in _splices(other, anchors[other], own, spliced)]
+    timeline = judge(own, notes, splices, original_frames)
+    return replace(
+        unmarked,
+        verdict="undetermined" if damage and timeline.verdict == "intact" else timeline.verdict,
+        id=detection.id,
+        indices=timeline.indices,
+        edits=[replace(e, start_seconds=seconds[e.start], end_seconds=seconds[e.end]) for e in timeline.edits],
+        undetermined=[
+            replace(s, start_seconds=seconds[s.start], end_seconds=seconds[s.end]) for s in timeline.undetermined
+        ],
+        granularity=timeline.granularity,
+        original_frames=original_frames,
+        false_alarm=detection.false_alarm,
+    )
+
+
+def _read(pictures: Iterable[Picture], scan: Scan, chip_reader: ChipReader) -> tuple[FrameNotes, Sequence[float]]:
+    """One pass for both the ID and the index. The times end with that at which the last frame ends."""
+    seconds = array("d")
+    waiting: list[np.ndarray] = []
+
+    def pass_on() -> None:
+        for grid in waiting:
+            chip_reader.add(grid, scan.correction)
+        waiting.clear()
+
+    for picture in pictures:
+        seconds.append(picture.seconds)
+        waiting.append(picture.grid())
+        if scan.add(picture, waiting[-1]):
+            pass_on()
+    scan.finish()
+    pass_on()
+    seconds.append(scan.seconds)
+    return chip_reader.finish(), seconds
+
+
+def _splices(other_id: str, other: Anchors, own: Anchors, segments: Sequence[Segment]) -> list[Edit]:
+    """Stretches that carry another ID instead of this one. The other's indices, where they read, give the edges."""
+    taken = np.zeros(len(own.indices), bool)
+    for segment in segments:
+        taken[segment.start : segment.end] |= segment.id == other_id
+    taken = (taken | (other.indices != UNKNOWN) & taken.any()) & (own.indices == UNKNOWN)
+    edges = np.flatnonzero(np.diff(taken, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [Edit("splice", start, end, added=end - start, id=other_id) for start, end in edges]

@@ -69,8 +69,9 @@ def embed(
         except UnreadableMarkError:
             continue
     raise UnreadableMarkError(
-        f"The mark could not be read back from {destination.name} even at {BOOSTS[-1]:g} times the strength, so nothing "
-        "was written. The picture is too small or too noisy, or the encoding too coarse: lower --crf or use --lossless."
+        f"The mark could not be read back from {destination.name} even at {BOOSTS[-1]:g} times the strength, so "
+        "nothing was written. The picture is too small or too noisy, or the encoding too coarse: lower --crf or use "
+        "--lossless."
     )
 
 

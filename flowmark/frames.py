@@ -17,7 +17,7 @@ from flowmark.payload import parse_id
 from flowmark.verification import Verification, verify_pictures
 
 Frames = Any
-"""RGB, as a numpy array or torch tensor: [T, H, W, 3] or [T, 3, H, W], or one still without T; uint8, or float in 0..1."""
+"""An RGB array or tensor: [T, H, W, 3] or [T, 3, H, W], or a still without T; uint8, or float in 0..1."""
 _FRAMES_PER_SECOND = 24
 
 

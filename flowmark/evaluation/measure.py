@@ -1,9 +1,9 @@
 """One file through the protocol: marked by `embed`'s marker, read by `detect`'s scan, which is told nothing."""
 
 import hashlib
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import numpy as np
 
 from flowmark.carriers import Carriers, repeat
 from flowmark.detection import detect_pictures
-from flowmark.evaluation import metrics
-from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Distortion, Frames, apply_all
+from flowmark.evaluation import metrics, temporal
+from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker
 from flowmark.media.orientation import Orientation
@@ -23,6 +23,7 @@ from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model
 from flowmark.patterns import Patterns
 from flowmark.payload import signs, word_text
+from flowmark.verification import verify_pictures
 
 PROTOCOL_FRAMES = 72
 _CONFIRMED_AFTER = ("h264 crf 40", "combined crf 30")
@@ -82,12 +83,10 @@ def measure(
     *,
     quick: bool = False,
     strength: float = 1.0,
-    distortions: Sequence[Distortion] | None = None,
 ) -> Row:
     """A file's quality figures, and a row for each distortion."""
     still = is_still(trial.path)
-    if distortions is None:
-        distortions = (QUICK_STILLS if quick else STILLS) if still else (QUICK_VIDEO if quick else VIDEO)
+    distortions = (QUICK_STILLS if quick else STILLS) if still else (QUICK_VIDEO if quick else VIDEO)
     original, (marked, marker) = trial.frames(), trial.marked(model, strength)
     rows = [
         {"distortion": distortion.name, "family": distortion.family}
@@ -97,8 +96,14 @@ def measure(
     quality = _quality(original, marked, still=still, quick=quick)
     quality["mask_accuracy"] = _mask_accuracy(trial, original, marked, model, marker.word)
     false_alarm = detect_pictures(map(Picture.from_frame, original), model, trial.key).found
-    kind = "stills" if still else "videos"
-    return {"file": trial.path.name, "kind": kind, "quality": quality, "false_alarm": false_alarm, "distortions": rows}
+    result = {"kind": "stills" if still else "videos", "quality": quality, "false_alarm": false_alarm}
+    edits = [] if quick or len(marked) < temporal.SHORTEST_CLIP else measure_temporal(trial, model, original, marked)
+    return result | {"distortions": rows, "temporal": edits}
+
+
+def measure_temporal(trial: Trial, model: Model, original: Frames, marked: Frames) -> list[Row]:
+    rng = np.random.default_rng(list(trial.key.stream("evaluation edits", 8)))
+    return list(temporal.run_cases(original, marked, partial(verify_pictures, model=model, key=trial.key), rng))
 
 
 def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> Row:

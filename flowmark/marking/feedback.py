@@ -28,7 +28,7 @@ class Feedback:
         self._readings = 0
 
     def update(self, readings: np.ndarray, boost: float) -> None:
-        """Learn from the slots, in units of noise, of a frame marked with these settings, and `boost` times their strength."""
+        """Learn from the slots, in units of noise, of a frame marked at `boost` times this strength."""
         margins = readings * self._symbols
         response = max(float(margins @ self.emphasis) / SLOTS, 0.3)
         self._readings += 1

@@ -93,7 +93,7 @@ class SequenceDecoder:
         return np.array([seed.index_there + seed.step * (frame - seed.frame) for seed in self._seeds[first:end]])
 
     def _find_seeds(self) -> Iterator[Seed]:
-        """Try all 65,536 indices, adding up evidence along every forward and backward run, except where all is plain."""
+        """Try all 65,536 indices, summing evidence along each forward and backward run, unless all is plain."""
         everything: np.ndarray | None = None
         runs = {step: np.zeros(INDEX_PERIOD, np.float32) for step in (1, -1)}
         latest = Seed(0, 0, 1)

@@ -1,38 +1,24 @@
-"""The command line's frame: parsing, printing and exit codes. Heavy imports wait until a command needs them."""
+"""The command line: parsing, printing and exit codes. Heavy imports wait until a command needs them."""
 
 import argparse
 import json
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from flowmark.cli.commands import add_commands
+from flowmark.cli.frame import Outcome, Subparsers, add_command
 from flowmark.errors import FlowMarkError, InputError
 
-Subparsers = Any
-
-
-@dataclass(frozen=True)
-class Outcome:
-    data: dict[str, Any]
-    text: str
-    exit_code: int = 0
+__all__ = ["Outcome", "add_command", "build_parser", "run"]
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, Subparsers]:
     parser = argparse.ArgumentParser(prog="flowmark", description="Invisible video watermarking.")
-    return parser, parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-
-def add_command(
-    subparsers: Subparsers, name: str, handler: Callable[[argparse.Namespace], Outcome], help: str
-) -> argparse.ArgumentParser:
-    command = subparsers.add_parser(name, help=help, description=help)
-    command.add_argument("--json", action="store_true", help="print one JSON object")
-    command.set_defaults(handler=handler)
-    return command
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    add_commands(subparsers)
+    return parser, subparsers
 
 
 def run(

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flowmark.cli import Outcome, Subparsers, add_command
+from flowmark.cli.frame import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _verify(args: argparse.Namespace) -> Outcome:
 
 
 def _sample(args: argparse.Namespace) -> Outcome:
-    clip = Path(__file__).parent / "sample" / "big_buck_bunny.mp4"
+    clip = Path(__file__).parents[1] / "sample" / "big_buck_bunny.mp4"
     if args.destination.exists() and args.destination.read_bytes() != clip.read_bytes():
         raise InputError(f"{args.destination} already exists; choose another name.")
     args.destination.write_bytes(clip.read_bytes())

@@ -1,0 +1,79 @@
+"""From each file's measurements to the tables of an evaluation."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from flowmark.evaluation.protocol import STILLS, VIDEO
+
+Row = dict[str, Any]
+_WORST_OF = ("smooth_rms", "smooth_luma_rms", "bitrate_growth", "count_error")
+_TOTAL_OF = ("wrong_id", "foreign_indexed")
+
+
+def summarise(files: Sequence[Row]) -> Row:
+    """Means over files, for videos and for stills. `worst_` figures are maxima; wrong answers are counts."""
+    summary: Row = {}
+    for kind, protocol in (("videos", VIDEO), ("stills", STILLS)):
+        if not (chosen := [file for file in files if file["kind"] == kind]):
+            continue
+        order = {distortion.name: position for position, distortion in enumerate(protocol)}
+        rows = sorted((row for file in chosen for row in file["distortions"]), key=lambda r: order[r["distortion"]])
+        summary[kind] = {
+            "files": len(chosen),
+            "false_alarms": sum(file["false_alarm"] for file in chosen),
+            "wrong_ids": sum(row["wrong_id"] for row in rows),
+            "quality": _combine(file["quality"] for file in chosen),
+            "families": _grouped(({k: v for k, v in row.items() if k != "confirmed"} for row in rows), "family"),
+            "distortions": _grouped(rows, "distortion"),
+            "temporal": _grouped((row for file in chosen for row in file["temporal"]), "group"),
+        }
+    return summary
+
+
+def _grouped(rows: Iterable[Row], by: str) -> Row:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[by]].append(row)
+    return {name: _combine(group) for name, group in groups.items()}
+
+
+def _combine(rows: Iterable[Row]) -> Row:
+    columns = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            if not isinstance(value, str):
+                columns[name].append(value)
+    combined = {name: sum(values) if name in _TOTAL_OF else fmean(values) for name, values in columns.items()}
+    return combined | {f"worst_{name}": max(columns[name]) for name in _WORST_OF if name in columns}
+
+
+def flatten(summary: Row, prefix: str = "") -> dict[str, float]:
+    flat = {}
+    for name, value in summary.items():
+        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: float(value)}
+    return flat
+
+
+def as_markdown(summary: Row) -> str:
+    sections = []
+    for kind, part in summary.items():
+        counts = f"{part['files']} files, {part['wrong_ids']} wrong IDs, {part['false_alarms']} false alarms"
+        sections.append(f"## {kind.capitalize()}: {counts}")
+        sections.append(_table("quality", {name: {"value": value} for name, value in part["quality"].items()}))
+        sections += [_table(name, part[name]) for name in ("families", "distortions", "temporal") if part[name]]
+    return "\n\n".join(sections)
+
+
+def _table(title: str, rows: dict[str, Row]) -> str:
+    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+    cells = [[title, *columns], *([name, *(_figure(row.get(c)) for c in columns)] for name, row in rows.items())]
+    cells = [[cell.replace("_", " ") for cell in line] for line in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.{2 if value > 10 else 4}f}"

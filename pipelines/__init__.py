@@ -1,1 +1,9 @@
 """Cluster wiring around the library: Ray, MLflow and object storage."""
+
+import os
+
+# MLflow reads these when it is imported, so they are set before any module here can import it.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")

@@ -6,9 +6,11 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+
+from flowmark.errors import FlowMarkError, InputError
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -46,8 +48,14 @@ class Cluster:
 @contextmanager
 def connect() -> Iterator[Cluster]:
     """Use the cluster in RAY_ADDRESS (which Ray also sets inside a job), or else an embedded one."""
-    embedded = os.environ.get("RAY_ADDRESS", "") in ("", "local")
-    with _embedded() if embedded else _joined() as cluster:
+    address = os.environ.get("RAY_ADDRESS", "")
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS is {address}, but Ray Data and Ray Train must be driven from a node of the cluster. "
+            "Use `ray job submit`, or on a node set it to `auto` or the head's HOST:PORT."
+        )
+    # Ray prints some warnings on stdout, which must hold only the command's result.
+    with redirect_stdout(sys.stderr), _embedded() if address in ("", "local") else _joined() as cluster:
         _quieten()
         yield cluster
 
@@ -66,7 +74,11 @@ def _joined() -> Iterator[Cluster]:
     import ray
     from ray._private.state import state
 
-    with ray.init(logging_level=logging.ERROR, log_to_driver=False):
+    try:
+        context = ray.init(logging_level=logging.ERROR, log_to_driver=False)
+    except ray.exceptions.AuthenticationError as error:
+        raise FlowMarkError(f"The Ray cluster needs its token: {error}") from error
+    with context:
         present = ray.cluster_resources()
         nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
         limits = state.get_max_resources_from_cluster_config()
@@ -88,7 +100,7 @@ def _embedded() -> Iterator[Cluster]:
         from ray._private.utils import get_num_cpus
 
         ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the environment on import, which may have come earlier.
-        cores = get_num_cpus()  # Unlike os.cpu_count, this respects a container's limit.
+        cores = max(1, int(get_num_cpus()))  # Unlike os.cpu_count, this respects a container's limit.
         cpus = 2 * cores  # Trainers and their feeders wait for each other, so they may share cores.
         workers_environment = {"HOME": str(Path.home())}  # For credentials and model caches.
         with _environment(private_home(Path(scratch))):

@@ -87,9 +87,9 @@ def _shard(groups: list[Group], media: Location, corpus: Location, cluster: Clus
         pool = ray.data.TaskPoolStrategy(size=cluster.cores if cluster.embedded else None)
         # Ray 2.61 has no other way to stop retrying a file that crashes the decoder.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            tasks = tasks.map(work, compute=pool, max_retries=2)
+            done = tasks.map(work, compute=pool, max_retries=2)
         with tqdm(total=sum(len(group.sources) for group in pending), desc="Sharding", unit="file") as progress:
-            for row in tasks.iter_rows():
+            for row in done.iter_rows():
                 parts[row["name"]] = _read_part(corpus, row["name"])
                 progress.update(row["files"])
     return {name: parts[name] for name in names}

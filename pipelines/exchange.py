@@ -21,6 +21,7 @@ class Exchange:
         self._reports: asyncio.Queue[Report | None] = asyncio.Queue()
         self._begun = asyncio.Event()
         self._first_step = 0
+        self._claimed: set[int] = set()
         self._snapshot_step = -1
         self._snapshot: bytes | None = None
 
@@ -28,9 +29,12 @@ class Exchange:
         self._first_step = step
         self._begun.set()
 
-    async def first_step(self) -> int:
-        """Where training began or resumed. The first snapshot is published by the time this returns."""
+    async def claim(self, task: int) -> int | None:
+        """The step where training began or resumed, once there is a snapshot; None if the task was claimed before."""
         await self._begun.wait()
+        if task in self._claimed:
+            return None
+        self._claimed.add(task)
         return self._first_step
 
     async def publish(self, step: int, snapshot: bytes) -> None:

@@ -11,7 +11,6 @@ import ray
 import ray.data
 from ray.data._internal.execution import backpressure_policy as backpressure
 
-from flowmark.errors import TrainingError
 from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import stack
 from flowmark.training.samples import Sample, make_sample
@@ -42,8 +41,11 @@ class Feeder:
             self._make = self._transcode
 
     def __call__(self, task: dict[str, np.ndarray]) -> Iterator[Sample]:
-        # The first step is in the seed so that a resumed stage does not see the same samples again.
-        rng = np.random.default_rng([*self._seed, ray.get(self._exchange.first_step.remote()), task["item"][0]])
+        number = int(task["item"][0])
+        first_step = ray.get(self._exchange.claim.remote(number))
+        if first_step is None:
+            return  # Ray is retrying a lost worker's task, and would discard every block up to where that one died.
+        rng = np.random.default_rng([*self._seed, first_step, number])  # A resumed stage gets new samples.
         for _ in range(self._blocks_per_task):
             drawn = self._rows.read(rng.integers(len(self._rows), size=self._samples_per_block))
             samples = [self._make(data, rng=rng) for data in drawn]
@@ -72,7 +74,7 @@ class ShortQueue(backpressure.DownstreamCapacityBackpressurePolicy):
 
 
 def sample_stream(rows: Rows, recipe: Recipe, stage: Stage, resources: Resources, exchange: Any) -> ray.data.Dataset:
-    tasks = max(TASKS, resources.data_workers)
+    tasks = max(TASKS, 8 * resources.data_workers)
     supply = SUPPLY_OVER_DEMAND * stage.steps * stage.batch_size * resources.workers
     blocks_per_task = max(64, math.ceil(supply / _samples_per_block(stage) / tasks))
     dataset = ray.data.from_items(list(range(tasks)), override_num_blocks=tasks)
@@ -100,17 +102,14 @@ class Intake:
     def __iter__(self) -> Iterator[Sample]:
         blocks_per_step = math.ceil(self._stage.batch_size / self._stage.reuse / _samples_per_block(self._stage))
         asked = time.perf_counter()
-        for block in self._shard.iter_batches(batch_size=None, prefetch_batches=blocks_per_step):
+        for block in self._shard.iter_batches(batch_size=1, prefetch_batches=blocks_per_step):
             for index in range(_samples_per_block(self._stage)):
                 sample = {name: np.asarray(column[0][index]) for name, column in block.items()}
                 if self._is_fresh(sample):
                     self._waited_seconds += time.perf_counter() - asked
                     yield sample
                     asked = time.perf_counter()
-        raise TrainingError(
-            f"Nearly every sample was over {self._stage.max_staleness} steps old when it arrived. "
-            "Raise max_staleness in the recipe, or lower --data-workers."
-        )
+        raise RuntimeError("The stream of samples ran out: nearly all were stale, or data workers kept dying.")
 
     def take_metrics(self, elapsed_seconds: float) -> dict[str, float]:
         """The figures since the last call."""

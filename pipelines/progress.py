@@ -4,7 +4,6 @@ import sys
 from datetime import timedelta
 
 from flowmark.training.recipe import Stage
-
 from pipelines.exchange import Report
 
 HEADLINES = {"loss/total": "loss", "bit_accuracy": "bit accuracy", "psnr": "PSNR"}
@@ -23,7 +22,7 @@ def describe(stage: Stage, report: Report) -> str:
         return f"{place}: {'resumed' if report.step else 'started'}"
     metrics = report.metrics
     speed = metrics["speed/steps_per_second"]
-    figures = [f"{label} {metrics[name]:.3f}" for name, label in HEADLINES.items()]
+    figures = [f"{label} {metrics[name]:.3f}" for name, label in HEADLINES.items() if name in metrics]
     figures += [f"{speed:.2f} steps/s", f"{metrics['data/wait_share']:.0%} waiting for data"]
     if metrics.get("data/stale_share"):
         figures.append(f"{metrics['data/stale_share']:.0%} of samples too stale")

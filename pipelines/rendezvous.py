@@ -11,7 +11,7 @@ from ray.train.torch import config as ray_torch
 
 
 class FileBackend(ray_torch._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(ray_torch._set_torch_distributed_env_vars)
         self._folder = tempfile.TemporaryDirectory(prefix="flowmark-")
         settings = {
@@ -28,7 +28,7 @@ class FileBackend(ray_torch._TorchBackend):
             ]
         )
 
-    def on_shutdown(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         super().on_shutdown(worker_group, backend_config)
         self._folder.cleanup()
 

@@ -115,7 +115,7 @@ def _fingerprint(checkpoint: Location) -> str:
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in json.loads(json.dumps(settings)).items():  # As they will be read back: tuples become lists.
         flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat

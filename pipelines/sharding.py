@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import av
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -84,7 +85,7 @@ def _rows(name: str, media: Location, limit: int | None, part: Part) -> Iterator
             with pa.ipc.new_stream(spool, SCHEMA) as writer:
                 for clip in itertools.islice(cut(path), limit):
                     writer.write_batch(clip.to_row(name))
-        except InputError as error:
+        except (InputError, av.FFmpegError) as error:
             part.skipped[name] = str(error).replace(str(path), name)
             return
         with path.open("rb") as content:

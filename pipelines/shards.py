@@ -15,6 +15,7 @@ from pipelines.storage import Location
 MANIFEST = "manifest.json"
 TRAIN, VALIDATION = SPLITS = ("train", "validation")
 SKIPPED_SHOWN = 20
+_REMEDY = "Make the shards again with `flowmark corpus`."
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Manifest:
                 "Upgrade FlowMark, or make the shards again with `flowmark corpus`."
             )
         return cls(**fields)
+
+    def check_files(self, corpus: Location) -> None:
+        present = {entry.name for entry in corpus.files()}
+        missing = [name for shards in self.shards.values() for name in shards if name not in present]
+        if missing:
+            raise InputError(f"{corpus} lacks {len(missing)} shard(s), such as {missing[0]}. {_REMEDY}")
 
     def describe_skipped(self) -> list[str]:
         lines = [f"Skipped {name}: {reason}" for name, reason in islice(self.skipped.items(), SKIPPED_SHOWN)]
@@ -79,5 +86,5 @@ class Rows:
 def _open(shard: Location) -> pq.ParquetFile:
     try:
         return pq.ParquetFile(shard.filesystem.open_input_file(shard.path))
-    except (FileNotFoundError, ValueError) as error:
-        raise InputError(f"The shard {shard} is missing or damaged ({error}). Run `flowmark corpus` again.") from error
+    except ValueError as error:
+        raise InputError(f"The shard {shard} is damaged ({error}). Delete it. {_REMEDY}") from error

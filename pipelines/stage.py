@@ -1,6 +1,8 @@
 """Training one stage with Ray Train, going on from the last checkpoint when a worker is lost."""
 
 import logging
+import signal
+import textwrap
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,8 +61,8 @@ def train_stage(setup: Setup, attempt: Attempt, on_report: Callable[[Report], No
             if failures > RESTARTS_WITHOUT_PROGRESS:
                 message = f"Stage {attempt.stage} failed {failures} times without reaching a checkpoint. {error}"
                 raise TrainingError(message) from error
-            cause = str(causes[0]).strip().splitlines()[-1:]
-            note(f"stage {attempt.stage}: a worker failed; restarting. {type(causes[0]).__name__}: {''.join(cause)}")
+            gist = textwrap.shorten(str(causes[0]).strip().rpartition("\n")[2], 120)
+            note(f"stage {attempt.stage}: a worker failed; restarting. {type(causes[0]).__name__}: {gist}")
         else:
             assert result.checkpoint and result.metrics  # A stage ends with a checkpoint.
             checkpoint = f"{attempt.name}/{PurePosixPath(result.checkpoint.path).name}"
@@ -96,10 +98,13 @@ def _fit(setup: Setup, attempt: Attempt, exchange: Any) -> ray.train.Result:
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=CHECKPOINTS_KEPT),
         ),
     )
+    on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         return trainer.fit()
-    except SystemExit:  # Ray Train answers Ctrl-C by exiting with success.
+    except SystemExit:  # Ray Train answers Ctrl-C by exiting with success, and leaves its handler in place.
         raise KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
 
 
 def _train_loop(config: dict[str, Any]) -> None:

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
 
+from flowmark.errors import FlowMarkError
 from pipelines import registry
 from pipelines.exchange import Report
 from pipelines.runs import Attempt, Run
@@ -21,8 +23,11 @@ _KEY_TAG = "flowmark.key"  # Lets a later job find the MLflow run again.
 class Tracker:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._client = registry.open_client()
-        self._experiment_id = self._find_experiment()
+        try:
+            self._client = registry.open_client()
+            self._experiment_id = self._find_experiment()
+        except MlflowException as error:
+            raise FlowMarkError(f"Cannot use MLflow; check MLFLOW_TRACKING_URI. {error.message}") from error
         self._tags = {"recipe": run.recipe.name, "corpus_fingerprint": run.corpus_fingerprint}
         self.parent_id = self._find_run(run.name, [run.folder.uri], {"storage": run.folder.uri})
         self._client.log_dict(self.parent_id, run.recipe.to_dict(), "recipe.json")

@@ -60,7 +60,9 @@ def train(job: TrainingJob, cluster: Cluster) -> dict[str, Any]:
 
 def _shards(job: TrainingJob, cluster: Cluster) -> tuple[Location, Manifest]:
     if is_sharded(job.corpus):
-        return job.corpus, Manifest.read(job.corpus)
+        manifest = Manifest.read(job.corpus)
+        manifest.check_files(job.corpus)
+        return job.corpus, manifest
     excerpt = SMOKE_EXCERPT if job.recipe.name == "smoke" else None
     if excerpt:
         note(f"smoke takes at most {excerpt.sources} files, and {excerpt.clips_per_source} clips of each video.")

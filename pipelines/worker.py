@@ -15,13 +15,13 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from torch import distributed, nn
+
+from flowmark.errors import TrainingError
 from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import replay, stack
 from flowmark.training.samples import Sample, make_sample
 from flowmark.training.trainer import Trainer
-from torch import distributed, nn
-
-from flowmark.errors import TrainingError
 from pipelines.exchange import Report
 from pipelines.feed import Intake
 from pipelines.runs import MODEL
@@ -113,6 +113,7 @@ class Worker:
             pictures = self._trainer.pictures(next(self._validation_batches()))
             summary = {"validation": validation, "weights_sha256": weights}
             ray.train.report(summary, ray.train.Checkpoint.from_directory(folder), f"step-{step:07d}")
+        ray.train.get_all_reported_checkpoints()  # Waits until a restart would find this one.
         self._tell(self._exchange.report, Report(step, validation=validation, pictures=pictures))
 
     def _weights_sha256(self) -> str:

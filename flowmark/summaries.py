@@ -37,22 +37,22 @@ def describe_detection(result: Detection, expect: str | None = None) -> str:
 
 
 def describe_edit(edit: "Edit") -> str:
-    length, origin = frames(edit.end - edit.start), edit.source_start
+    length, origin = frames(edit.end - edit.start), edit.source_start or 0
     if edit.kind == "speed":
         change = f"{frames(edit.removed)} dropped" if edit.removed > edit.added else f"{frames(edit.added)} repeated"
         return f"Speed or frame rate changed: {change} at a steady beat ({edit.speed:.2f} original frames per frame)"
     return {
         "trim_start": f"{frames(edit.removed)} trimmed from the start",
         "trim_end": f"{frames(edit.removed)} trimmed from the end",
-        "drop": f"{frames(edit.removed)} dropped, from original frame {origin}",
-        "cut": f"{frames(edit.removed)} cut out, from original frame {origin}",
+        "drop": f"{frames(edit.removed)} dropped, from original frame {origin:,}",
+        "cut": f"{frames(edit.removed)} cut out, from original frame {origin:,}",
         "insert": f"{frames(edit.added)} of other footage inserted",
         "duplicate": f"{frames(edit.added)} repeated",
         "interpolation": f"{frames(edit.added)} made up between original ones",
         "splice": f"{length} taken from another marked video, ID {edit.id}",
-        "swap": f"{length} swapped in from original frame {origin}",
-        "reorder": f"{length} moved here from original frame {origin}",
-        "reverse": f"{length} played backwards, from original frame {origin}",
+        "swap": f"{length} swapped in from original frame {origin:,}",
+        "reorder": f"{length} moved here from original frame {origin:,}",
+        "reverse": f"{length} played backwards, from original frame {origin:,}",
     }[edit.kind]
 
 

@@ -141,7 +141,7 @@ def flicker(original: Frames, marked: Frames, step: int = 6) -> float:
     return math.sqrt(np.mean(changes)) if changes else 0.0
 
 
-def smooth_block_rms(original: Frames, marked: Frames, step: int = 12) -> SmoothBlockRms | None:
+def smooth_block_rms(original: Frames, marked: Frames, step: int = 7) -> SmoothBlockRms | None:
     """The mark's RMS, in levels, that 90% of the smooth 32-pixel blocks of every `step`-th frame stay under.
 
     A block is smooth when its original luma has a standard deviation under 2 levels. None when no block is.

@@ -15,7 +15,7 @@ from flowmark.payload import Code, signs
 MAX_STRENGTH = 8.0
 _CUT_CHANGE = 24.0
 # Pairs of frames since the networks last looked, and the mean change in luma at which they look again.
-_LOOK_AGAIN = ((1, _CUT_CHANGE), (4, 3.0), (8, 0.0))
+_LOOK_AGAIN = ((1, _CUT_CHANGE), (2, 6.0), (4, 2.0), (8, 0.0))
 
 
 def check_strength(strength: float) -> None:

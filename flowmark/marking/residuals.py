@@ -7,16 +7,16 @@ import numpy as np
 from flowmark.carriers import GRID, TILE, Carriers, repeat, slot_symbols
 from flowmark.keys import Key
 from flowmark.marking.feedback import Feedback
-from flowmark.marking.limiter import limiting_scale, stretched
+from flowmark.marking.limiter import Limiter, stretched
 from flowmark.media.picture import Picture, grid_to_rgb
 from flowmark.model.config import POLARITY
 from flowmark.model.runtime import Model
 from flowmark.patterns import Patterns, message_cover
 from flowmark.reading.geometry import PoseFinder
 
-VIDEO_LEVEL = 1.0
+VIDEO_LEVEL = 1.3
 STILL_LEVEL = 1.0
-INDEX_GAIN = 0.4
+INDEX_GAIN = 0.33
 INDEX_FOLLOWING = 0.0
 _LOOKS_PER_READING = 4
 _IN_COLOUR = np.array(POLARITY, np.float32)[:, None, None]
@@ -46,20 +46,21 @@ class KeyedResiduals:
         grid = picture.grid()
         self._colour = _IN_COLOUR if picture.has_colour else _IN_GREY
         cost = float(np.square(grid_to_rgb(picture.frame.colorspace) @ self._colour.ravel()).mean())
-        self._fit(grid, chips, cost)
+        limiter = Limiter(picture, grid[0], cost / self._strength**2)
+        self._fit(grid, chips, limiter)
         readings = (2 if self._still else 1) if self._looks % _LOOKS_PER_READING == 0 else 0
         for _ in range(readings):
             evidence = self._model.decode((grid + np.rint(self.residual(chips)))[None]).evidence[0]
             self._feedback.update(self._finder.margins(evidence, np.zeros(2)), self._strength)
             # Later readings change little, and take effect at the next look.
             if new_shot:
-                self._fit(grid, chips, cost)
+                self._fit(grid, chips, limiter)
         self._looks += 1
 
     def residual(self, chips: np.ndarray) -> np.ndarray:
         return self._colour * (self._word_part + _under(self._index_gain, self._patterns.index(chips)))
 
-    def _fit(self, grid: np.ndarray, chips: np.ndarray, cost: float) -> None:
+    def _fit(self, grid: np.ndarray, chips: np.ndarray, limiter: Limiter) -> None:
         word_pattern = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
         gain = self._model.embed(grid[None], word_pattern[None, None]).output[0, 0]
         level = self._strength * self._feedback.strength
@@ -67,7 +68,7 @@ class KeyedResiduals:
         # An encoder skips small changes wherever they are, so the index does best spread evenly.
         index_gain = stretched(np.float32(level) * np.maximum(INDEX_FOLLOWING * gain, INDEX_GAIN))
         whole = word_part + _under(index_gain, self._patterns.index(chips))
-        scale = limiting_scale(whole, grid[0], cost / self._strength**2)
+        scale = limiter.scale(whole)
         self._word_part, self._index_gain = word_part * scale, index_gain * scale
 
 

@@ -140,7 +140,7 @@ class Scan:
     def _search_is_due(self, lost: np.ndarray) -> bool:
         """Searches that keep failing, as on a long unmarked file, grow rarer."""
         self._blocks_until_search -= 1
-        return self._blocks_until_search < 0 and (lost.all() or lost.sum() > 1)
+        return self._blocks_until_search < 0 and (bool(lost.all()) or int(lost.sum()) > 1)
 
     def _search(self, grids: np.ndarray, aspect: float, current: Reading | None) -> Reading | None:
         """A reading of `grids` that beats the one under the current correction."""

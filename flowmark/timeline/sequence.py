@@ -58,19 +58,24 @@ class SequenceDecoder:
     def path(self, edit_price: float) -> np.ndarray:
         """An index or FOREIGN for each frame, by beam search. A foreign frame remembers the index before it."""
         frames = self.frames
-        kept = np.full((frames, _BEAM), FOREIGN, np.int32)
-        sources = np.zeros((frames, _BEAM), np.uint8)
+        kept = np.full((frames, 2 * _BEAM), FOREIGN, np.int32)
+        sources = np.zeros((frames, 2 * _BEAM), np.uint8)
         last, foreign, totals = np.array([-1]), np.array([False]), np.zeros(1)
         for frame in range(frames):
             price = edit_price - min(1.5 * self._novelty[frame], edit_price / 2)
-            indices = np.unique(np.concatenate([self._seeded(frame), last, last + 1, last + 2]) % INDEX_PERIOD)
+            seeded, leaders = self._seeded(frame) % INDEX_PERIOD, last[:_BEAM]
+            indices = np.unique(np.concatenate([seeded, leaders, leaders + 1, leaders + 2]) % INDEX_PERIOD)
             steps = wrapped(indices[:, None] - last)
             prices = np.where(steps == 1, foreign * price / 2, price + 1.5 * np.log(np.maximum(np.abs(steps), 1)))
             options = totals - np.where(steps == -1, min(price, 2.0), prices)
             scores = np.concatenate(
                 [options.max(1) + log_odds(self.agreement(frame, indices)), totals - np.where(foreign, 0.2, price / 2)]
             )
-            best = np.argsort(-scores)[:_BEAM]
+            # A faint run takes many frames to earn back the price of its jump, so seeded ones have their own places.
+            ranking = np.argsort(-scores)
+            is_seeded = np.zeros(len(scores), bool)
+            is_seeded[np.searchsorted(indices, seeded)] = True
+            best = np.concatenate([ranking[:_BEAM], ranking[_BEAM:][is_seeded[ranking[_BEAM:]]][:_BEAM]])
             sources[frame, : len(best)] = np.concatenate([options.argmax(1), np.arange(len(last))])[best]
             last, foreign, totals = np.concatenate([indices, last])[best], best >= len(indices), scores[best]
             kept[frame, : len(best)] = np.where(foreign, FOREIGN, last)

@@ -1,15 +1,22 @@
+import json
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import av
+import huggingface_hub.constants
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
+
+from flowmark.training.recipe import load_recipe
 
 
 def scene(seed, frames, width=96, height=64):
@@ -62,18 +69,26 @@ def is_healthy(url):
         return False
 
 
+def kill_family(process):
+    """End a process and its descendants at once, as a power cut would."""
+    if process.poll() is None:
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
 @contextmanager
 def serving(command, health_url, environment, **options):
     """A server process, from when it is healthy."""
-    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, **options)
+    process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, **options)
     try:
         while process.poll() is None and not is_healthy(health_url):
             time.sleep(0.2)
         assert process.poll() is None, f"{command[0]} did not start"
         yield process
     finally:
-        process.terminate()
-        process.wait(60)
+        kill_family(process)
 
 
 @pytest.fixture(scope="session")
@@ -97,3 +112,25 @@ def minio(tmp_path_factory):
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+
+
+def user_environment(folder):
+    """A new user's environment, without the settings that FlowMark must make for itself, but with cached models."""
+    (folder / "home").mkdir()
+    own = ("RAY_", "MLFLOW_", "FLOWMARK_", "AWS_", "GLOO_", "XDG_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(own)} | {
+        "HOME": str(folder / "home"),
+        "RAY_worker_niceness": "0",  # Or the tests crawl on a busy machine.
+        "HF_HOME": huggingface_hub.constants.HF_HOME,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+
+
+def write_recipe(path, **settings):
+    """`smoke` with these settings in every stage, and with LPIPS and the discriminator at work."""
+    recipe = load_recipe("smoke").to_dict() | {"name": path.stem}
+    recipe["objective"]["costly_every"] = 2
+    for stage in recipe["stages"]:
+        stage.update(settings)
+    path.write_text(json.dumps(recipe))
+    return path

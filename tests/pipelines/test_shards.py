@@ -112,10 +112,14 @@ def test_golden_shards_are_still_read():
 
 def test_other_formats_and_missing_shards_are_named(tmp_path):
     corpus = Location.parse(shutil.copytree(GOLDEN, tmp_path / "shards"))
-    shards = Manifest.read(corpus).shards["train"]
-    (corpus / next(iter(shards))).delete()
-    with pytest.raises(InputError, match="missing or damaged"):
-        list(Rows(corpus, shards).read([0]))
+    manifest = Manifest.read(corpus)
+    (name,) = manifest.shards["train"]
+    (corpus / name).write_json("not Parquet")
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        list(Rows(corpus, {name: 1}).read([0]))
+    (corpus / name).delete()
+    with pytest.raises(InputError, match=f"lacks 1 shard.*{name}"):
+        manifest.check_files(corpus)
     (corpus / "manifest.json").write_json({"shard_format": 2})
     with pytest.raises(InputError, match="shard format 2; this release reads format 1"):
         Manifest.read(corpus)

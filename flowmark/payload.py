@@ -9,7 +9,6 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import cache
-from itertools import combinations
 
 import numpy as np
 
@@ -22,7 +21,6 @@ ID_DIGITS = ID_BITS // 4
 LONG_ID_DIGITS = WORD_BITS // 4
 FALSE_ALARM_LIMIT = 1e-6
 _WEIGHT_STEPS = 32
-_MAX_FLIPS = 3
 _CHECK_BYTES = (WORD_BITS - ID_BITS) // 8
 _BYTE_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 
@@ -75,8 +73,9 @@ def _byte_tables(rows: np.ndarray) -> np.ndarray:
 @cache
 def _flip_patterns() -> np.ndarray:
     """Every choice of up to three of the ID's bits; ID_BITS stands for none."""
-    sizes = range(_MAX_FLIPS + 1)
-    return np.array([c + (ID_BITS,) * (_MAX_FLIPS - n) for n in sizes for c in combinations(range(ID_BITS), n)]).T
+    bits = np.arange(ID_BITS + 1)
+    may_follow = (bits[:, None] < bits) | (bits == ID_BITS)
+    return np.array(np.nonzero(may_follow[:, :, None] & may_follow))
 
 
 class Code:

@@ -18,13 +18,14 @@ from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.payload import parse_id
 from flowmark.reading.reader import Reader
 from flowmark.reading.scan import Scan, Segment
-from flowmark.timeline.anchors import UNKNOWN, Anchors, find_anchors
+from flowmark.timeline.anchors import Anchors, find_anchors
 from flowmark.timeline.chips import ChipReader, FrameNotes
 from flowmark.timeline.edits import Edit
-from flowmark.timeline.sequence import SequenceDecoder
+from flowmark.timeline.sequence import SequenceDecoder, log_odds
 from flowmark.timeline.verdict import Stretch, judge
 
 _ABSENT_AGREEMENT = 3.0
+_EDGE_REACH = 12
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,12 @@ def verify_pictures(
 
     code = IndexCode(key)
     anchors = {
-        video_id: find_anchors(SequenceDecoder(code, proof.word, notes.chips, notes.novelty), notes.novelty)
+        video_id: find_anchors(SequenceDecoder(code, proof.word, notes.chips, notes.novelty), notes)
         for video_id, proof in scan.identifier.proofs.items()
     }
     own = anchors.pop(detection.id)
     spliced = [s for s in detection.segments if scan.agreement(detection.id, s) < _ABSENT_AGREEMENT]
-    splices = [edit for other in anchors for edit in _splices(other, anchors[other], own, spliced)]
+    splices = [_splice(segment, own, anchors[segment.id]) for segment in spliced if segment.id != detection.id]
     timeline = judge(own, notes, splices, original_frames)
     return replace(
         unmarked,
@@ -120,11 +121,12 @@ def _read(pictures: Iterable[Picture], scan: Scan, chip_reader: ChipReader) -> t
     return chip_reader.finish(), seconds
 
 
-def _splices(other_id: str, other: Anchors, own: Anchors, segments: Sequence[Segment]) -> list[Edit]:
-    """Stretches that carry another ID instead of this one. The other's indices, where they read, give the edges."""
-    taken = np.zeros(len(own.indices), bool)
-    for segment in segments:
-        taken[segment.start : segment.end] |= segment.id == other_id
-    taken = (taken | (other.indices != UNKNOWN) & taken.any()) & (own.indices == UNKNOWN)
-    edges = np.flatnonzero(np.diff(taken, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return [Edit("splice", start, end, added=end - start, id=other_id) for start, end in edges]
+def _splice(segment: Segment, own: Anchors, other: Anchors) -> Edit:
+    """A segment's edges are only as fine as the scan's samples. Move each to where the two videos' indices say."""
+    first, last = max(segment.start - _EDGE_REACH, 0), min(segment.end + _EDGE_REACH, len(own.indices))
+    favour = log_odds(other.agreement[first:last]) - log_odds(own.agreement[first:last]) - 0.5
+    favour[segment.start - first : segment.end - first] += 1
+    totals = np.concatenate([[0], np.cumsum(favour)])
+    middle = (segment.start + segment.end) // 2 - first
+    start, end = first + int(totals[: middle + 1].argmin()), first + middle + 1 + int(totals[middle + 1 :].argmax())
+    return Edit("splice", start, end, added=end - start, id=segment.id)

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowmark.cli import Outcome, add_command, build_parser, run
-
+from flowmark.cli.commands import add_model_options, open_model
 from flowmark.errors import InputError
+
+if TYPE_CHECKING:
+    from pipelines.storage import Location
 
 PRESETS = ("compact", "paper", "smoke")
 
@@ -21,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, commands = build_parser()
     _add_corpus(commands)
     _add_train(commands)
+    _add_evaluate(commands)
     with ExitStack() as downloads:
 
         def resolve_model(uri: str) -> Path:
@@ -41,9 +45,7 @@ def _corpus(args: argparse.Namespace) -> Outcome:
     from pipelines.cluster import connect
     from pipelines.storage import Location
 
-    media, corpus = Location.parse(args.media), Location.parse(args.corpus)
-    if not media.is_folder():
-        raise InputError(f"{media} is not a folder. Give a folder or S3 prefix of videos and stills.")
+    media, corpus = _media_folder(args.media), Location.parse(args.corpus)
     with connect() as cluster:
         from pipelines.corpus import build_corpus
 
@@ -80,7 +82,6 @@ def _add_train(commands: Any) -> None:
 
 def _train(args: argparse.Namespace) -> Outcome:
     from flowmark.training.recipe import load_recipe
-
     from pipelines.cluster import connect
     from pipelines.job import TrainingJob
     from pipelines.resources import Request
@@ -110,3 +111,36 @@ def _train(args: argparse.Namespace) -> Outcome:
     if result["model_uri"]:
         lines.append(f"It is registered as {result['model_uri']}")
     return Outcome(result, "\n".join(lines))
+
+
+def _add_evaluate(commands: Any) -> None:
+    parser = add_command(commands, "evaluate", _evaluate, "measure a model's quality and robustness")
+    parser.add_argument("media", metavar="FOLDER", help="folder or s3:// prefix of unmarked videos and stills")
+    parser.add_argument("--quick", action="store_true", help="a few distortions and the cheap metrics, for tuning")
+    parser.add_argument("--strength", metavar="X", type=float, default=1.0)
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="chooses the keys, IDs and random edits")
+    add_model_options(parser)
+
+
+def _evaluate(args: argparse.Namespace) -> Outcome:
+    from flowmark.evaluation.summary import as_markdown
+    from flowmark.marking.marker import check_strength
+    from pipelines.cluster import connect
+
+    media, model = _media_folder(args.media), open_model(args)
+    check_strength(args.strength)
+    with connect() as cluster:
+        from pipelines.evaluate import Settings, evaluate
+
+        result = evaluate(media, model, Settings(args.quick, args.strength, args.seed), cluster)
+    skipped = [f"Skipped {name}: {reason}" for name, reason in result["skipped"].items()]
+    return Outcome(result, "\n".join([as_markdown(result["summary"]), *skipped]))
+
+
+def _media_folder(text: str) -> "Location":
+    from pipelines.storage import Location
+
+    media = Location.parse(text)
+    if not media.is_folder():
+        raise InputError(f"{media} is not a folder. Give a folder or S3 prefix of videos and stills.")
+    return media

@@ -3,6 +3,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import flowmark
+from tests.footage import frames_of, write_video
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -14,3 +17,40 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference media in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def sample_clip():
+    return Path(flowmark.__file__).parent / "sample" / "big_buck_bunny.mp4"
+
+
+@pytest.fixture(scope="session")
+def key():
+    return flowmark.Key(bytes(range(32)))
+
+
+@pytest.fixture(scope="session")
+def model():
+    return flowmark.Model()
+
+
+@pytest.fixture(scope="session")
+def source(sample_clip, tmp_path_factory):
+    """48 unmarked frames of 960x540."""
+    return write_video(tmp_path_factory.mktemp("source") / "source.mp4", frames_of(sample_clip, 48, (960, 540)))
+
+
+@pytest.fixture(scope="session")
+def marked(source, key, tmp_path_factory):
+    """`embed`'s default output, with ID 00112233aabbccdd."""
+    path = tmp_path_factory.mktemp("marked") / "marked.mp4"
+    flowmark.embed(source, path, id="00112233aabbccdd", key=key)
+    return path
+
+
+@pytest.fixture(scope="session")
+def marked_again(source, key, tmp_path_factory):
+    """The same footage with ID ffeeddcc99887766."""
+    path = tmp_path_factory.mktemp("marked") / "again.mp4"
+    flowmark.embed(source, path, id="ffeeddcc99887766", key=key)
+    return path

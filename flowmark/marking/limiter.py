@@ -7,7 +7,6 @@ import numpy as np
 
 from flowmark.carriers import GRID
 from flowmark.media.picture import Picture
-from flowmark.model.smoothness import SMOOTH_LIMIT
 
 _BLOCK_PIXELS = 32
 _CELLS = GRID // 2

@@ -15,7 +15,7 @@ from flowmark.payload import Code, signs
 MAX_STRENGTH = 8.0
 _CUT_CHANGE = 24.0
 # Pairs of frames since the networks last looked, and the mean change in luma at which they look again.
-_LOOK_AGAIN = ((1, _CUT_CHANGE), (2, 6.0), (4, 2.0), (8, 0.0))
+_LOOK_AGAIN = ((2, 6.0), (4, 2.0), (8, 0.0))
 
 
 def check_strength(strength: float) -> None:
@@ -42,7 +42,7 @@ class Marker:
         )
         self._squared_error = 0.0
         self._looked_at = self._previous = np.zeros(0)
-        self._age = 0
+        self._age = self._shot_start = 0
 
     @property
     def psnr(self) -> float:
@@ -53,9 +53,11 @@ class Marker:
         chips = self._index_code.chips(self._first_index + self.frames) * self._cover
         glance = picture.glance()
         new_shot = self._still or _change(glance, self._previous) >= _CUT_CHANGE
+        if new_shot:
+            self._shot_start = self.frames
         drift = _change(glance, self._looked_at)
         if self._every_frame or new_shot or any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN):
-            self._residuals.look(picture, chips, new_shot=new_shot)
+            self._residuals.look(picture, chips, self.frames - self._shot_start)
             self._looked_at, self._age = glance, 0
         self._squared_error += picture.add(self._residuals.residual(chips))
         self._previous = glance

@@ -16,16 +16,19 @@ from flowmark.reading.geometry import PoseFinder
 
 VIDEO_LEVEL = 1.3
 STILL_LEVEL = 1.0
-INDEX_GAIN = 0.33
-INDEX_FOLLOWING = 0.0
-_LOOKS_PER_READING = 4
+INDEX_GAIN = 0.27
+INDEX_FOLLOWING = 0.85
+_LEAST_MEAN_GAIN = 0.3
+_USUAL_PIXELS = 1280 * 720
+_FRAMES_PER_GAIN = 4
+_FRAMES_PER_READING = (12, 48)
 _IN_COLOUR = np.array(POLARITY, np.float32)[:, None, None]
 _IN_GREY = _IN_COLOUR * np.array([1.3, 0, 0], np.float32)[:, None, None]
 
 
 class Residuals(Protocol):
-    def look(self, picture: Picture, chips: np.ndarray, *, new_shot: bool) -> None:
-        """Run the networks on a frame."""
+    def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int) -> None:
+        """Adapt to a frame."""
 
     def residual(self, chips: np.ndarray) -> np.ndarray:
         """The residual for a frame like the last one looked at."""
@@ -40,36 +43,46 @@ class KeyedResiduals:
         self._patterns = Patterns(model.config, carriers, with_index=not still)
         self._finder = PoseFinder(carriers, model.config.word_spectrum)
 
-    def look(self, picture: Picture, chips: np.ndarray, *, new_shot: bool) -> None:
+    def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int) -> None:
+        new_shot = frames_into_shot == 0
         if new_shot:
-            self._feedback, self._looks = Feedback(slot_symbols(self._word_signs)), 0
+            self._feedback, self._gain_due, self._reading_due = Feedback(slot_symbols(self._word_signs)), 0, 0
         grid = picture.grid()
         self._colour = _IN_COLOUR if picture.has_colour else _IN_GREY
+        # In a small picture the pattern is finer in pixels, and codecs keep less of it.
+        smallness = _USUAL_PIXELS / (picture.frame.width * picture.frame.height)
+        self._least_index_gain = INDEX_GAIN * float(np.clip(smallness**0.3, 0.8, 1.5))
         cost = float(np.square(grid_to_rgb(picture.frame.colorspace) @ self._colour.ravel()).mean())
         limiter = Limiter(picture, grid[0], cost / self._strength**2)
-        self._fit(grid, chips, limiter)
-        readings = (2 if self._still else 1) if self._looks % _LOOKS_PER_READING == 0 else 0
-        for _ in range(readings):
+        if frames_into_shot >= self._gain_due:
+            self._gain_due = frames_into_shot + _FRAMES_PER_GAIN
+            self._plan(grid)
+        self._limit(limiter, chips)
+        if frames_into_shot >= self._reading_due:
+            self._reading_due = frames_into_shot + int(np.clip(frames_into_shot, *_FRAMES_PER_READING))
             evidence = self._model.decode((grid + np.rint(self.residual(chips)))[None]).evidence[0]
             self._feedback.update(self._finder.margins(evidence, np.zeros(2)), self._strength)
-            # Later readings change little, and take effect at the next look.
+            # Later readings change little, and can wait for the next look.
             if new_shot:
-                self._fit(grid, chips, limiter)
-        self._looks += 1
+                self._plan(grid)
+                self._limit(limiter, chips)
 
     def residual(self, chips: np.ndarray) -> np.ndarray:
         return self._colour * (self._word_part + _under(self._index_gain, self._patterns.index(chips)))
 
-    def _fit(self, grid: np.ndarray, chips: np.ndarray, limiter: Limiter) -> None:
+    def _plan(self, grid: np.ndarray) -> None:
         word_pattern = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
         gain = self._model.embed(grid[None], word_pattern[None, None]).output[0, 0]
-        level = self._strength * self._feedback.strength
-        word_part = stretched(gain * np.float32(level * (STILL_LEVEL if self._still else VIDEO_LEVEL))) * word_pattern
-        # An encoder skips small changes wherever they are, so the index does best spread evenly.
-        index_gain = stretched(np.float32(level) * np.maximum(INDEX_FOLLOWING * gain, INDEX_GAIN))
-        whole = word_part + _under(index_gain, self._patterns.index(chips))
-        scale = limiter.scale(whole)
-        self._word_part, self._index_gain = word_part * scale, index_gain * scale
+        # The networks give little to flat or black areas, but a picture may have nothing else.
+        gain = np.sqrt(gain * gain + max(_LEAST_MEAN_GAIN**2 - np.mean(gain * gain), 0))
+        level = np.float32(self._strength * self._feedback.strength)
+        self._planned_word_part = stretched(gain * level * (STILL_LEVEL if self._still else VIDEO_LEVEL)) * word_pattern
+        # An encoder skips changes below some size wherever they are, so the index has a floor.
+        self._planned_index_gain = stretched(level * np.maximum(INDEX_FOLLOWING * gain, self._least_index_gain))
+
+    def _limit(self, limiter: Limiter, chips: np.ndarray) -> None:
+        scale = limiter.scale(self._planned_word_part + _under(self._planned_index_gain, self._patterns.index(chips)))
+        self._word_part, self._index_gain = self._planned_word_part * scale, self._planned_index_gain * scale
 
 
 def _under(gain: np.ndarray, tile: np.ndarray) -> np.ndarray:
@@ -84,7 +97,7 @@ class LearnedResiduals:
         self._model, self._word_signs, self._strength = model, word_signs, strength
         self._cover = message_cover(key, model.config.message_length)
 
-    def look(self, picture: Picture, chips: np.ndarray, *, new_shot: bool) -> None:
+    def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int) -> None:
         message = np.concatenate([self._word_signs, chips[: self._model.config.index_chips]]) * self._cover
         self._residual = self._model.embed(picture.grid()[None], message[None]).output[0] * np.float32(self._strength)
 

@@ -12,7 +12,7 @@ from flowmark.reading.identify import Identifier, Proof, attribute
 from flowmark.reading.reader import Correction, Reader, Reading
 
 BLOCK_FRAMES = 72
-_STRIDE, _EASY_STRIDE = 3, 6
+_STRIDE, _EASY_STRIDE = 3, 12
 _EASY_AGREEMENT = 9.0
 _CARRIES_AGREEMENT = 4.0
 _MAX_SEARCH_PAUSE = 8

@@ -10,6 +10,8 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from flowmark.frame_index import INDEX_PERIOD
+from flowmark.timeline.chips import FrameNotes
+from flowmark.timeline.exchanges import exchanged_pairs
 from flowmark.timeline.sequence import FOREIGN, SequenceDecoder, log_odds, wrapped
 
 UNKNOWN = -1
@@ -43,26 +45,56 @@ class _Run:
         return int(self.indices[-1] - self.frames[-1])
 
 
-def find_anchors(decoder: SequenceDecoder, novelty: np.ndarray) -> Anchors:
-    runs = _without_passing_echoes(_supported(decoder, _EDIT_PRICE, _RUN_LOG_ODDS), len(novelty))
-    if sum(a.offset != b.offset for a, b in pairwise(runs)) >= max(3, _MANY_EDITS * len(novelty)):
+def find_anchors(decoder: SequenceDecoder, notes: FrameNotes) -> Anchors:
+    runs = _without_passing_echoes(_supported(decoder, _EDIT_PRICE, _RUN_LOG_ODDS), decoder.frames)
+    expected = _expected(runs, decoder.frames)
+    if sum(a.offset != b.offset for a, b in pairwise(runs)) >= max(3, _MANY_EDITS * decoder.frames):
         # The file is proved to be edited all over, so one more edit needs less proof.
         runs = _supported(decoder, _PRICE_AMONG_EDITS, _LOG_ODDS_AMONG_EDITS)
-    indices, agreement = np.full(len(novelty), UNKNOWN), np.zeros(len(novelty), np.float32)
+    indices, agreement = np.full(decoder.frames, UNKNOWN), np.zeros(decoder.frames, np.float32)
     for run in runs:
         agreements = decoder.agreement(run.frames, run.indices)
         # A faint frame takes its index from the run only if it looks like a frame of the run that shows its own.
-        for shot in np.split(np.arange(len(run.frames)), np.flatnonzero(novelty[run.frames[1:]] > STRANGE_NOVELTY) + 1):
+        shots = np.split(
+            np.arange(len(run.frames)), np.flatnonzero(notes.novelty[run.frames[1:]] > STRANGE_NOVELTY) + 1
+        )
+        for shot in shots:
             combined = max(agreements[shot].sum() / np.sqrt(len(shot)), agreements[shot].max() - np.log10(len(shot)))
-            if combined >= (_SURE_AGREEMENT if len(shot) < len(run.frames) else _FAINT_AGREEMENT):
+            if combined >= (_SURE_AGREEMENT if len(shots) > 1 else _FAINT_AGREEMENT):
                 shot = shot[run.indices[shot] >= 0]
                 indices[run.frames[shot]], agreement[run.frames[shot]] = run.indices[shot], agreements[shot]
+
+    strays = np.flatnonzero(((agreement < _SURE_AGREEMENT) | (indices != expected)) & (expected >= 0))
+    for pair in map(np.array, exchanged_pairs(decoder, strays, expected, agreement)):
+        indices[pair] = expected[pair[::-1]]
+        agreement[pair] = decoder.agreement(pair, indices[pair])
+    false = _false_repeats(indices, agreement, notes.is_blend)
+    indices[false], agreement[false] = UNKNOWN, 0
     return Anchors(indices, agreement)
+
+
+def _false_repeats(indices: np.ndarray, agreement: np.ndarray, is_blend: np.ndarray) -> np.ndarray:
+    """Frames outside any run that are blends, or show an index which another shows far better."""
+    _, groups = np.unique(indices, return_inverse=True)
+    best = np.zeros(len(indices), np.float32)
+    np.maximum.at(best, groups, agreement)
+    steps = np.abs(np.diff(indices, prepend=-3, append=-3)) == 1
+    in_run = steps[:-1] & steps[1:]
+    return ~in_run & (is_blend | (agreement < 0.65 * best[groups]))
+
+
+def _expected(runs: list[_Run], frames: int) -> np.ndarray:
+    """Each frame's index if the last firm run before it had gone on."""
+    offsets = np.zeros(frames, int)
+    firm = [run for run in runs if run.firm]
+    for run, end in zip(firm, [*(run.frames[0] for run in firm[1:]), frames], strict=False):
+        offsets[run.frames[0] : end] = run.offset
+    return np.arange(frames) + offsets
 
 
 def _supported(decoder: SequenceDecoder, price: float, needed: float) -> list[_Run]:
     """The path's runs. One that does not prove its jump is read as if there had been none."""
-    path = decoder.path(price)
+    path = _without_echoes_at_joins(decoder, decoder.path(price))
     runs, offset, firm_offset = [], 0, 0
     for frames in _split_into_runs(path):
         first = frames[0] + offset + int(wrapped(path[frames[0]] - frames[0] - offset))
@@ -79,6 +111,18 @@ def _supported(decoder: SequenceDecoder, price: float, needed: float) -> list[_R
         runs.append(run := _Run(frames, indices, firm))
         offset, firm_offset = run.offset, run.offset if firm else firm_offset
     return runs
+
+
+def _without_echoes_at_joins(decoder: SequenceDecoder, path: np.ndarray) -> np.ndarray:
+    """Beside a cut, a frame may echo one that is gone. If it also shows the index that would continue a run, take that."""
+    runs = _split_into_runs(path)
+    for before, run, after in zip(runs, runs[1:], runs[2:], strict=False):
+        if len(run) == 1:
+            options = np.array([path[r[0]] + run[0] - r[0] for r in (before, after) if len(r) > 2], int)
+            agreements = decoder.agreement(int(run[0]), options)
+            if len(options) and agreements.max() > _FAINT_AGREEMENT:
+                path[run] = options[agreements.argmax()] % INDEX_PERIOD
+    return path
 
 
 def _support(odds: np.ndarray) -> float:

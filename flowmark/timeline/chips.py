@@ -1,25 +1,29 @@
-"""Each frame's index chips, and how it looks beside its neighbours.
+"""Each frame's index chips, and how it looks beside the others.
 
-The picture and the video's word change little from frame to frame, and the index changes entirely. So the difference
-from a neighbour shows the index best, and needs no network.
+The picture and the video's word change little from frame to frame, and the index changes entirely. So the differences
+from the most similar frames show the index best, and need no network. Those frames are looked for far and wide,
+because an edit may have moved them.
 """
 
 from array import array
-from collections import deque
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
+from flowmark.carriers import GRID, TILE
 from flowmark.model.config import POLARITY
 from flowmark.reading.geometry import PoseFinder
 from flowmark.reading.reader import Correction, Reader
 
-_REACH = 3
+_REACH = 128
+_KEPT = 2 * _REACH + 1
+_SIDE = GRID // 2  # The index lies low enough in frequency for half the grid.
 _THUMBNAIL = 32
-_DIFFERENCE_FLOOR, _PICTURE_FLOOR = 0.2, 0.6
-_PICTURE_WEIGHT = 0.5
-_COPY_RATIO = 0.15
+_COMPARED = 4
+_DIFFERENCE_FLOOR, _PICTURE_FLOOR = 0.15, 0.45
+_COPY_RATIO = 0.12
+_BLEND_RATIO = 0.08
 _USUAL_WINDOW = 25
 
 
@@ -31,76 +35,92 @@ class FrameNotes:
     """The log of how much more each frame differs from the one before than is usual there."""
     is_copy: np.ndarray
     """Whether it barely differs from the one before, where frames usually do."""
-
-
-@dataclass(frozen=True)
-class _Frame:
-    detail: np.ndarray
-    thumbnail: np.ndarray
-    correction: Correction
-
-    def distance(self, other: "_Frame") -> float:
-        return cv2.norm(self.thumbnail, other.thumbnail, cv2.NORM_L1) / self.thumbnail.size
+    is_blend: np.ndarray
+    """Whether it is little more than a mix of the frames before and after."""
 
 
 class ChipReader:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._finder = PoseFinder(reader.carriers, reader.model.config.index_spectrum)
-        self._behind: deque[_Frame] = deque(maxlen=_REACH)
-        self._ahead: deque[_Frame] = deque()
-        self._chips, self._change, self._nearest = array("b"), array("f"), array("f")
+        # Rings of the latest frames. Their pages are not touched until frames arrive.
+        self._details = np.empty((_KEPT, 3 * _SIDE, _SIDE), np.float32)
+        self._thumbnails = np.empty((_KEPT, _THUMBNAIL**2), np.float32)
+        self._shifts = np.empty((_KEPT, 2))
+        self._blends = np.zeros(_KEPT, bool)
+        self._added = 0
+        self._chips, self._is_blend, self._change, self._nearest = array("b"), array("b"), array("f"), array("f")
 
     def add(self, grid: np.ndarray, correction: Correction) -> None:
         if not self._reader.model.config.keyed:
             self._note(self._reader.read(grid[None], correction).chips[0])
-        grid = correction.apply(grid)
-        detail = np.empty_like(grid)
-        for plane, target in zip(grid, detail, strict=True):
-            cv2.subtract(plane, cv2.blur(plane, (9, 9)), target)
-        thumbnail = cv2.resize(grid[0], (2 * _THUMBNAIL, 2 * _THUMBNAIL), interpolation=cv2.INTER_AREA)
-        self._ahead.append(_Frame(detail, thumbnail, correction))
-        if len(self._ahead) > _REACH:
+        place = self._added % _KEPT
+        planes = cv2.resize(correction.apply(grid).reshape(-1, GRID), (_SIDE, 3 * _SIDE), interpolation=cv2.INTER_AREA)
+        for plane, detail, sign in zip(np.split(planes, 3), np.split(self._details[place], 3), POLARITY, strict=True):
+            cv2.addWeighted(plane, sign, cv2.blur(plane, (5, 5)), -sign, 0, detail)
+        self._thumbnails[place] = cv2.resize(planes[:_SIDE], (_THUMBNAIL,) * 2, interpolation=cv2.INTER_AREA).ravel()
+        self._shifts[place] = correction.pose.shift
+        self._blends[place] = False
+        self._blends[place - 1] = self._added > 1 and _is_blend(*(self._details[place - back] for back in (2, 1, 0)))
+        self._added += 1
+        if self._added > _REACH:
             self._read_next()
 
     def finish(self) -> FrameNotes:
-        while self._ahead:
+        while len(self._change) < self._added:
             self._read_next()
         change, nearest = np.array(self._change), np.pad(np.array(self._nearest), _USUAL_WINDOW // 2, "reflect")
         usual = np.median(np.lib.stride_tricks.sliding_window_view(nearest, _USUAL_WINDOW), 1)
         novelty = np.log(np.maximum((change + 1) / (usual + 1), 1))
-        is_copy = change < 2 * _COPY_RATIO * usual
+        is_copy = change < 0.3 * usual
         is_copy[0] = False
-        return FrameNotes(np.frombuffer(self._chips, np.int8).reshape(len(change), -1), novelty, is_copy)
+        chips = np.frombuffer(self._chips, np.int8).reshape(len(change), -1)
+        # A slow, smooth movement looks like blends too, but of many frames in a row.
+        is_blend = np.array(self._is_blend, np.uint8)
+        is_blend = is_blend > cv2.morphologyEx(is_blend, cv2.MORPH_OPEN, np.ones((5, 1), np.uint8)).ravel()
+        # A blend shows the indices of two frames, and has neither.
+        chips[is_blend] = 0
+        return FrameNotes(chips, novelty, is_copy, is_blend)
 
     def _read_next(self) -> None:
-        frame = self._ahead.popleft()
-        neighbours = [_likest(frame, list(side)) for side in (self._behind, self._ahead) if side]
-        self._change.append(frame.distance(self._behind[-1]) if self._behind else 0)
-        self._nearest.append(min((frame.distance(other) for other in neighbours), default=0))
-        self._behind.append(frame)
+        frame = len(self._change)
+        place, detail = frame % _KEPT, self._details[frame % _KEPT]
+        held = self._thumbnails[: self._added]
+        distances = np.abs(held - held[place]).mean(1)
+        likest = _likest(distances, place, self._blends)
+        self._change.append(distances[(frame - 1) % _KEPT] if frame else 0)
+        self._nearest.append(distances[likest[0]] if len(likest) else 0)
+        self._is_blend.append(bool(self._blends[place]))
         if self._reader.model.config.keyed:
-            evidence = _PICTURE_WEIGHT * _whitened(frame.detail, _PICTURE_FLOOR)
-            for neighbour in neighbours:
-                evidence += _whitened(frame.detail - neighbour.detail, _DIFFERENCE_FLOOR)
-            self._note(self._finder.slots(evidence, frame.correction.pose.shift).imag)
+            evidence = _whitened(detail, _PICTURE_FLOOR)
+            for other in likest:
+                evidence += _whitened(detail - self._details[other], _DIFFERENCE_FLOOR)
+            tile = evidence.reshape(-1, TILE // 2, _SIDE).sum(0).reshape(TILE // 2, -1, TILE // 2).sum(1)
+            self._note(self._finder.slots(tile.repeat(2, 0).repeat(2, 1), self._shifts[place]).imag)
 
     def _note(self, chips: np.ndarray) -> None:
         self._chips.frombytes(np.rint(127 * chips / (np.abs(chips).max() + 1e-12)).astype(np.int8).tobytes())
 
 
-def _likest(frame: _Frame, others: list[_Frame]) -> _Frame:
-    """The most similar, passing over foreign frames, and over copies, which would cancel the index too."""
-    distances = np.array([frame.distance(other) for other in others])
-    usable = distances >= _COPY_RATIO * np.minimum(distances.max(), 3.0)
-    return others[int(np.where(usable, distances, np.inf).argmin())]
+def _likest(distances: np.ndarray, own: int, blends: np.ndarray) -> np.ndarray:
+    """The places of the most similar frames, passing over copies and blends, which would cancel the index too."""
+    order = np.argsort(distances)
+    order = order[(order != own) & ~blends[order]]
+    if not len(order):
+        return order
+    least = _COPY_RATIO * min(distances[order[: 2 * _COMPARED][-1]], 3.0)
+    return order[distances[order] >= least][:_COMPARED]
+
+
+def _is_blend(before: np.ndarray, frame: np.ndarray, after: np.ndarray) -> bool:
+    whole, first, second = (
+        cv2.norm(a, b, cv2.NORM_L2SQR) for a, b in ((before, after), (before, frame), (frame, after))
+    )
+    share = (first - second + whole) / (2 * whole + 1e-9)
+    return 0.15 < share < 0.85 and first - share * share * whole < _BLEND_RATIO * whole
 
 
 def _whitened(detail: np.ndarray, floor: float) -> np.ndarray:
-    """Each plane over its local variance, added up with the mark's polarity."""
-    total = np.zeros(detail.shape[1:], np.float32)
-    for plane, sign in zip(detail, POLARITY, strict=True):
-        variance = cv2.sqrBoxFilter(plane, -1, (7, 7))
-        variance += floor
-        total += cv2.divide(plane, variance, scale=sign)
-    return total
+    variance = cv2.blur(detail * detail, (3, 3))
+    variance += floor
+    return np.divide(detail, variance, out=variance)

@@ -104,7 +104,9 @@ def _count_change(
     start, end = (int(unread[0]), int(unread[-1]) + 1) if len(unread) else (after, after)
     if len(unread) > missing:
         added = len(unread) - missing
-        if notes.novelty[unread].max() > STRANGE_NOVELTY or before < 0:
+        if notes.is_blend[unread].all():
+            kind = INTERPOLATED_KIND
+        elif notes.novelty[unread].max() > STRANGE_NOVELTY or before < 0:
             kind = FOREIGN_KIND
         elif 2 * notes.is_copy[start : end + 1].sum() > added:
             kind = DUPLICATE_KIND

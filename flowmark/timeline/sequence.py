@@ -55,6 +55,10 @@ class SequenceDecoder:
             return np.concatenate([self.agreement(*part) for part in parts])
         return np.sum(self._unit_chips(frames) * self._codewords(indices), -1)
 
+    def cross_agreement(self, frames: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Of every frame with every index."""
+        return self._unit_chips(frames) @ self._codewords(indices).T
+
     def path(self, edit_price: float) -> np.ndarray:
         """An index or FOREIGN for each frame, by beam search. A foreign frame remembers the index before it."""
         frames = self.frames

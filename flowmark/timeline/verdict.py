@@ -44,6 +44,8 @@ def judge(
     original_frames: int | None = None,
 ) -> Timeline:
     indices = anchors.indices.copy()
+    for splice in splices:
+        indices[splice.start : splice.end] = UNKNOWN
     edits = [edit for edit in name_edits(indices, notes, original_frames) if not _is_part_of(edit, splices)]
     edits = sorted([*edits, *splices], key=lambda edit: (edit.start, edit.end))
     explained = np.zeros(len(indices), bool)
@@ -75,7 +77,7 @@ def _confirmed(agreement: np.ndarray, explained: np.ndarray, frames: int) -> np.
 
 def _fill_in(indices: np.ndarray, notes: FrameNotes, explained: np.ndarray, doubtful: np.ndarray) -> None:
     """Give an index to copies of a neighbour, and to a few faint frames that fit their gap and their shot."""
-    for frame in np.flatnonzero(explained & (indices == UNKNOWN) & notes.is_copy):
+    for frame in np.flatnonzero(explained & (indices == UNKNOWN) & notes.is_copy & ~notes.is_blend):
         indices[frame] = indices[frame - 1]
     for gap in _stretches((indices == UNKNOWN) & ~explained, indices):
         frames = np.arange(gap.start, gap.end)

@@ -1,0 +1,95 @@
+from functools import partial
+
+import cv2
+import numpy as np
+import pytest
+
+import flowmark
+from flowmark.detection import detect_pictures
+from flowmark.evaluation.protocol import VIDEO, Distortion, brightness, crop, hue, perspective, rotate
+from flowmark.media.picture import Picture
+from tests.footage import frames_of, write_video
+
+ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
+SURVIVED = ("flip", "rotate 10", "rotate 90", "resize 0.55", "crop 0.55", "perspective 0.5", "letterbox", "square crop")
+SURVIVED += ("brightness 0.5", "hue 0.25", "logo and captions", "h264 crf 23")
+
+
+def white_frame(rgb, rng):
+    return cv2.copyMakeBorder(rgb, 90, 30, 50, 200, cv2.BORDER_CONSTANT, value=(255, 255, 255))
+
+
+EDITS = [distortion for distortion in VIDEO if distortion.name in SURVIVED] + [
+    Distortion("upside down", "", edits=(partial(rotate, 90), partial(rotate, 90))),
+    Distortion("turned and cropped", "", edits=(partial(rotate, 7), partial(crop, 0.7))),
+    Distortion(
+        "perspective with no border", "", edits=(partial(perspective, 0.12), lambda rgb, _: rgb[40:-40, 70:-70])
+    ),
+    Distortion("white frame", "", edits=(white_frame,)),
+    Distortion("opposite hue", "", edits=(partial(hue, 0.5),)),
+    Distortion("very dark", "", edits=(partial(brightness, 0.2),)),
+]
+
+
+@pytest.mark.parametrize("edit", EDITS, ids=lambda edit: edit.name)
+def test_the_id_is_read_blind_after_an_edit(edit, marked, model, key):
+    frames = edit.apply(frames_of(marked, 12), np.random.default_rng(0))
+    detection = detect_pictures(map(Picture.from_frame, frames), model, key)
+    assert (detection.found, detection.id) == (True, ID)
+    assert detection.false_alarm < 1e-6
+
+
+def test_an_unmarked_file_and_a_wrong_key_give_no_mark(source, marked, key):
+    for detection in (flowmark.detect(source, key=key), flowmark.detect(marked, key=flowmark.Key(bytes(32)))):
+        assert (detection.found, detection.id, detection.segments) == (False, None, ())
+        assert len(detection.word) == 112
+
+
+def test_expecting_another_id_fails_and_names_the_real_one(marked, key):
+    detection = flowmark.detect(marked, expect=OTHER_ID, key=key)
+    assert (detection.found, detection.id) == (False, None)
+    assert [segment.id for segment in detection.segments] == [ID]
+
+
+def test_a_known_id_is_confirmed_where_blind_reading_fails(marked, key, tmp_path):
+    for crf in range(30, 44, 2):
+        copy = write_video(tmp_path / "copy.mp4", frames_of(marked), crf=str(crf))
+        if not flowmark.detect(copy, key=key).found:
+            break
+    else:
+        pytest.fail("every copy read blind")
+    assert flowmark.detect(copy, expect=ID.upper(), key=key).id == ID
+    assert flowmark.detect(copy, known=[OTHER_ID, ID], key=key).id == ID
+    assert not flowmark.detect(copy, expect=OTHER_ID, key=key).found
+
+
+def test_a_splice_reports_both_ids_with_their_times(marked, marked_again, key, tmp_path):
+    spliced = write_video(tmp_path / "spliced.mp4", frames_of(marked, 30) + frames_of(marked_again)[27:])
+    detection = flowmark.detect(spliced, key=key)
+    assert detection.id == ID
+    assert [(s.id, s.start, s.end) for s in detection.segments] == [(ID, 0, 30), (OTHER_ID, 30, 51)]
+    assert detection.segments[1].start_seconds == pytest.approx(1.2)
+
+
+def test_a_long_file_is_not_read_to_its_end_unless_asked(marked, marked_again, key, tmp_path):
+    first, second = (frames_of(path, size=(480, 270)) for path in (marked, marked_again))
+    long = write_video(tmp_path / "long.mp4", first * 7, preset="ultrafast", qp="0", g="24")
+    quick, whole = flowmark.detect(long, key=key), flowmark.detect(long, scan_all=True, key=key)
+    assert (quick.id, quick.segments) == (ID, ())
+    assert [(s.id, s.start, s.end) for s in whole.segments] == [(ID, 0, 336)]
+    mixed = write_video(tmp_path / "mixed.mp4", first * 5 + second * 2, preset="ultrafast", qp="0", g="24")
+    assert [segment.id for segment in flowmark.detect(mixed, key=key).segments] == [ID, OTHER_ID]
+
+
+def test_a_marked_excerpt_is_found_inside_other_footage(source, marked, key, tmp_path):
+    plain, excerpt = frames_of(source, size=(640, 360)), frames_of(marked, 24, (640, 360))
+    (segment,) = flowmark.detect(write_video(tmp_path / "x.mp4", plain * 2 + excerpt + plain), key=key).segments
+    assert (segment.id, segment.start, segment.end) == (ID, 96, 120)
+
+
+def test_a_truncated_copy_is_traced_and_reported_as_damaged(marked, key, tmp_path):
+    whole = write_video(tmp_path / "whole.mkv", frames_of(marked)).read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(whole[: len(whole) // 2])
+    detection = flowmark.detect(tmp_path / "cut.mkv", key=key)
+    assert detection.id == ID
+    assert "truncated" in detection.damage

@@ -1,0 +1,80 @@
+import av
+import numpy as np
+import pytest
+
+import flowmark
+from flowmark.evaluation.protocol import VIDEO
+from tests.footage import frames_of, write_video
+
+ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
+
+
+@pytest.fixture
+def verify(key, tmp_path):
+    return lambda frames, **encoding: flowmark.verify(write_video(tmp_path / "cut.mp4", frames, **encoding), key=key)
+
+
+def named(result):
+    return [(edit.kind, edit.start, edit.end) for edit in result.edits]
+
+
+def test_the_default_output_is_intact(marked, key):
+    result = flowmark.verify(marked, key=key)
+    assert (result.verdict, result.id, result.indices) == ("intact", ID, list(range(48)))
+    assert named(flowmark.verify(marked, original_frames=60, key=key)) == [("trim_end", 48, 48)]
+
+
+def test_an_unmarked_video_is_unmarked(source, key):
+    result = flowmark.verify(source, key=key)
+    assert (result.verdict, result.id, result.indices) == ("unmarked", None, [None] * 48)
+
+
+def test_a_single_dropped_frame_is_found(marked, verify):
+    frames = frames_of(marked)
+    result = verify(frames[:20] + frames[21:])
+    (edit,) = result.edits
+    assert (result.verdict, edit.kind, edit.removed) == ("edited", "drop", 1)
+    assert abs(edit.start - 20) <= 1
+    assert edit.start_seconds == pytest.approx(edit.start / 25)
+
+
+def test_unmarked_frames_of_the_same_footage_are_foreign(source, marked, verify):
+    frames = frames_of(marked)
+    result = verify(frames[:20] + frames_of(source)[40:] + frames[20:])
+    assert named(result) == [("insert", 20, 28)]
+    assert result.indices == [*range(20), *[None] * 8, *range(20, 48)]
+
+
+def test_the_same_moment_from_another_marked_copy_is_a_splice(marked, marked_again, verify):
+    frames = frames_of(marked)
+    result = verify(frames[:18] + frames_of(marked_again)[18:30] + frames[30:])
+    assert (result.id, named(result), result.edits[0].id) == (ID, [("splice", 18, 30)], OTHER_ID)
+    assert result.indices[18:30] == [None] * 12
+
+
+@pytest.mark.parametrize("name", ["flip", "rotate 10", "crop 0.71", "letterbox"])
+def test_a_cut_is_found_after_a_geometric_edit(name, marked, verify):
+    frames = next(d for d in VIDEO if d.name == name).apply(frames_of(marked), np.random.default_rng(0))
+    even = [f.to_ndarray()[: f.height // 2 * 2, : f.width // 2 * 2] for f in frames[:16] + frames[26:]]
+    (edit,) = verify([av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb)) for rgb in even]).edits
+    assert (edit.kind, edit.removed) == ("cut", 10)
+    assert abs(edit.start - 16) <= 1
+
+
+def test_black_frames_are_undetermined(marked, verify):
+    frames, black = frames_of(marked), av.VideoFrame.from_ndarray(np.zeros((540, 960, 3), np.uint8))
+    result = verify(frames[:12] + [black] * 10 + frames[22:])
+    (stretch,) = result.undetermined
+    assert (result.verdict, stretch.start, stretch.end, stretch.length_confirmed) == ("undetermined", 12, 22, True)
+
+
+@pytest.mark.parametrize("crf", [23, 28, 33])
+def test_compression_alone_is_never_an_edit(crf, marked, key, tmp_path):
+    copy = write_video(tmp_path / "copy.mp4", frames_of(marked), crf=str(crf))
+    assert flowmark.verify(copy, expect=ID, key=key).verdict in ("intact", "undetermined")
+
+
+def test_a_still_is_refused(source, key, tmp_path):
+    frames_of(source, 1)[0].to_image().save(tmp_path / "a.png")
+    with pytest.raises(flowmark.InputError, match="Use detect"):
+        flowmark.verify(tmp_path / "a.png", key=key)

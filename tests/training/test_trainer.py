@@ -1,0 +1,178 @@
+import json
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from flowmark.carriers import WORD_SLOTS, Carriers
+from flowmark.errors import InputError, TrainingError
+from flowmark.model.config import COMPACT, PAPER
+from flowmark.model.embedder import binarise
+from flowmark.model.folder import RECIPE, SHIPPED
+from flowmark.reading.geometry import PoseFinder
+from flowmark.training.channel import draw_route, through_codec
+from flowmark.training.marking import read_logits
+from flowmark.training.networks import Networks
+from flowmark.training.recipe import Recipe, load_recipe
+from flowmark.training.replay import replay, stack
+from flowmark.training.samples import make_sample
+from flowmark.training.trainer import Trainer
+from flowmark.training.transcoding import Transcoder
+from tests.training.conftest import with_stages
+
+
+def batch_for(trainer, rows, rng):
+    recipe, stage = trainer.recipe, trainer.stage
+    if stage.uses_codecs:
+        transcoder = Transcoder(recipe)
+        transcoder.load_snapshot(trainer.snapshot())
+        return next(replay((transcoder(row, rng) for row in rows), stage, rng))
+    return stack([make_sample(row, recipe, stage, rng) for row in rows[: stage.batch_size]])
+
+
+def test_the_paper_preset_has_the_papers_size_and_schedule():
+    with torch.device("meta"):
+        networks = Networks(PAPER)
+    for side in (networks.embedder, networks.decoder):
+        assert 28e6 < sum(weight.numel() for weight in side.parameters()) < 38e6
+    assert PAPER.message_length == 128
+    first, second, third = load_recipe("paper").stages
+    assert [first.rate(0), second.rate(100_000), third.rate(200_000)] == pytest.approx([1e-4, 2.5e-5, 0])
+    assert [first.severity(50_000), second.severity(5000), second.severity(15_000), third.severity(23_000)] == [
+        0,
+        0,
+        0.5,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_paper_preset_lowers_its_loss_on_a_fixed_batch(stage, rows, rng, lpips_weights, monkeypatch):
+    monkeypatch.setattr("flowmark.training.transcoding.CLIP_FRAMES", 2)
+    recipe = with_stages(
+        "paper", batch_size=1, frames=1 + (stage == 1), noise_delay=-1, noise_ramp=1, rehearsal_share=0
+    )
+    trainer = Trainer(recipe, stage)
+    batch = batch_for(trainer, rows, rng)
+    first, _, last = (trainer.step(batch) for _ in range(3))
+    assert last["loss/total"] < first["loss/total"]
+    assert {"loss/lpips", "loss/adversarial", "loss/discriminator", "loss/mask_ratio"} <= set(last)
+
+
+def test_the_compact_model_reads_from_step_zero_and_improves(rows, rng):
+    trainer = Trainer(with_stages("compact", batch_size=2, warmup_steps=2, learning_rate=1e-3), 1)
+    batch = batch_for(trainer, rows, rng)
+    first, *_, last = (trainer.step(batch) for _ in range(12))
+    assert first["bit_accuracy"] > 0.8
+    assert last["loss/total"] < first["loss/total"]
+
+
+def test_the_mask_predictor_learns_in_stage_1_only(rows, rng):
+    for stage, learns in ((1, True), (2, False), (3, False)):
+        trainer = Trainer(load_recipe("smoke"), stage)
+        weight = trainer.networks.embedder.mask_predictor.layers[-1].weight
+        before = weight.detach().clone()
+        trainer.step(batch_for(trainer, rows, rng))
+        assert (not torch.equal(weight, before)) == learns
+
+
+def test_the_binary_mask_passes_its_gradient_unchanged():
+    soft = torch.tensor([0.2, 0.7], requires_grad=True)
+    (hard := binarise(soft)).backward(torch.tensor([3.0, 5.0]))
+    assert (hard.tolist(), soft.grad.tolist()) == ([0, 1], [3, 5])
+
+
+def test_a_restored_trainer_goes_on_exactly_as_the_original(rows, rng, tmp_path):
+    recipe = load_recipe("smoke")
+    original, restored = Trainer(recipe, 2), Trainer(recipe, 2)
+    batch = batch_for(original, rows, rng)
+    for _ in range(3):
+        original.step(batch)
+    original.save(tmp_path)
+    restored.restore(tmp_path)
+    assert [original.step(batch) for _ in range(2)] == [restored.step(batch) for _ in range(2)]
+
+
+def test_the_golden_checkpoint_still_resumes(rows, rng):
+    folder = Path(__file__).parents[1] / "golden" / "checkpoint-1"
+    trainer = Trainer(Recipe.from_dict(json.loads((folder / "checkpoint.json").read_text())["recipe"]), 1)
+    trainer.restore(folder)
+    assert trainer.steps_done == 2
+    assert trainer.step(batch_for(trainer, rows, rng))["bit_accuracy"] > 0.7
+
+
+def test_another_models_checkpoint_is_refused(tmp_path):
+    Trainer(load_recipe("smoke"), 1).save(tmp_path)
+    with pytest.raises(InputError, match="another model"):
+        Trainer(replace(load_recipe("smoke"), model=replace(COMPACT, stem_width=32)), 2, previous=tmp_path)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(rows, rng):
+    trainer = Trainer(load_recipe("smoke"), 1)
+    batch = batch_for(trainer, rows, rng)
+    batch["frames"][0, 0, 0, 0, 0] = np.nan
+    with pytest.raises(TrainingError, match=r"step 0: .*loss/total is not finite"):
+        trainer.step(batch)
+
+
+def test_accuracy_stuck_at_chance_stops_the_run(rows, rng):
+    trainer = Trainer(with_stages("smoke", stall_steps=2), 1)
+    batch = batch_for(trainer, rows, rng)
+    batch["signs"][0] *= -1
+    with pytest.raises(TrainingError, match="at chance"):
+        for _ in range(3):
+            trainer.step(batch)
+
+
+@pytest.mark.parametrize("codec", ["h264", "h265", "vp9", "av1"])
+def test_stage_3_sends_marked_frames_through_a_real_codec(codec, rows, rng):
+    recipe = with_stages("smoke", codecs=((codec, 1, 18, 18),))
+    transcoder = Transcoder(recipe)
+    transcoder.load_snapshot(Trainer(recipe, 3).snapshot())
+    sample = transcoder(rows[0], rng)
+    change, sent = (sample["received"] - sample["frames"]).ravel(), sample["sent"].ravel()
+    assert 0.2 < change @ sent / (sent @ sent) < 1.1
+    assert np.abs(change - sent).mean() > 0.1
+
+
+def test_stage_3_rehearses_stage_2(rng):
+    routes = [draw_route(load_recipe("paper").stages[2], 100_000, rng) for _ in range(400)]
+    assert 70 < sum(not route.codec and bool(route.edits) for route in routes) < 130
+
+
+def test_the_codec_passes_gradient_only_where_the_mark_survived():
+    sent = torch.randn(1, 1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    received, live = sent * (torch.arange(64) < 32), sent.clone().requires_grad_()
+    seen = through_codec(live, torch.zeros_like(sent), sent, received, measured=True)
+    seen.sum().backward()
+    assert torch.allclose(seen, received, atol=1e-6)
+    assert live.grad[..., :8].mean() > 0.9 > 0.1 > live.grad[..., -8:].mean()
+
+
+def test_training_reads_carriers_as_detection_does(rng):
+    evidence, phases = rng.normal(size=(256, 256)).astype("f4"), rng.uniform(0, 6, (3, 128)).astype("f4")
+    slots = PoseFinder(Carriers(np.exp(1j * phases)), COMPACT.word_spectrum).slots(evidence, np.zeros(2))
+    logits = read_logits(torch.tensor(evidence)[None, None], torch.tensor(phases)[None], COMPACT)
+    assert logits[0, 0, :112].numpy() == pytest.approx(slots.real[WORD_SLOTS], abs=1e-3)
+
+
+def test_replay_draws_one_new_sample_for_every_reuse(rng):
+    stage, drawn = replace(load_recipe("smoke").stages[0], batch_size=4, reuse=8, frames=1), []
+    samples = ({"frames": np.full((2, 1), drawn.append(n) or n)} for n in range(1000))
+    assert all(batch["frames"].shape == (4, 1, 1) for batch in islice(replay(samples, stage, rng), 101))
+    assert len(drawn) == 4 + 50
+
+
+def test_the_compact_preset_is_the_recipe_of_the_shipped_weights():
+    assert load_recipe(SHIPPED / RECIPE) == load_recipe("compact")
+
+
+def test_a_misspelt_setting_is_named(tmp_path):
+    values = load_recipe("smoke").to_dict()
+    values["stages"][0]["step"] = 3
+    (tmp_path / "r.json").write_text(json.dumps(values))
+    with pytest.raises(InputError, match="Unknown setting 'step'"):
+        load_recipe(tmp_path / "r.json")

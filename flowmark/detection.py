@@ -120,7 +120,7 @@ def conclude(scan: Scan, expect: str | None = None) -> Detection:
     frames: Counter[str] = Counter()
     for segment in segments:
         frames[segment.id] += segment.end - segment.start
-    video_id = expect or max(frames, key=frames.__getitem__, default=None)
+    video_id = expect or max(frames, key=frames.__getitem__, default=next(iter(scan.identifier.proofs), None))
     proof = scan.identifier.proofs.get(video_id or "")
     if proof is None:
         closest = 1.0 if segments else scan.identifier.closest

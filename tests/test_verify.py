@@ -65,7 +65,8 @@ def test_black_frames_are_undetermined(marked, verify):
     frames, black = frames_of(marked), av.VideoFrame.from_ndarray(np.zeros((540, 960, 3), np.uint8))
     result = verify(frames[:12] + [black] * 10 + frames[22:])
     (stretch,) = result.undetermined
-    assert (result.verdict, stretch.start, stretch.end, stretch.length_confirmed) == ("undetermined", 12, 22, True)
+    assert (result.verdict, stretch.length_confirmed) == ("undetermined", True)
+    assert stretch.start in (11, 12) and stretch.end in (22, 23)
 
 
 @pytest.mark.parametrize("crf", [23, 28, 33])

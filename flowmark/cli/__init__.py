@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ def run(
     resolve_model: Callable[[str], Path] | None = None,
 ) -> int:
     args = parser.parse_args(argv)
+    # The matrices are small, and idle BLAS threads would spin on the cores that the codecs need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, termination unwinds the stack and so removes unfinished files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

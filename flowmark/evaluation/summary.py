@@ -50,7 +50,7 @@ def _combine(rows: Iterable[Row]) -> Row:
 
 
 def flatten(summary: Row, prefix: str = "") -> dict[str, float]:
-    flat = {}
+    flat: dict[str, float] = {}
     for name, value in summary.items():
         flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: float(value)}
     return flat

@@ -8,9 +8,9 @@ import numpy as np
 
 from flowmark.carriers import SLOTS
 
-USUAL_MARGIN = 8.0
+USUAL_MARGIN = 6.0
 ADAPTATION = 0.35
-STRENGTH_RANGE = (0.85, 1.7)
+STRENGTH_RANGE = (0.85, 1.5)
 CANCELLATION = 0.5
 EMPHASIS_RANGE = (0.3, 2.2)
 _MEMORY = 6

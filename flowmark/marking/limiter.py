@@ -12,11 +12,12 @@ _BLOCK_PIXELS = 32
 _CELLS = GRID // 2
 _WINDOW_CELLS = (2, 6)
 _ROUNDS = 4
-VARIANCE = 5.0
-RAMP = 1.5
-LIMIT = 0.31
-POWER = 0.6
-MARGIN = 2
+_TEXTURE_WORTH, _SHADING_WORTH = 3.0, 0.05
+_SMOOTH_ENERGY, _MOST_ENERGY = 0.31, 3.5
+"""Mean squared RGB levels allowed in a smooth block, and in any."""
+_SMOOTH_VARIANCE = 5.0
+_MARGIN_CELLS = 2
+_STEP = 0.6
 
 
 def stretched(cells: np.ndarray) -> np.ndarray:
@@ -33,10 +34,17 @@ class Limiter:
         self._window = (across | 1, down | 1)
         centred = luma - 128
         mean, square = (cv2.blur(_cell_means(values), (across, down)) for values in (centred, centred * centred))
+        variance = square - mean * mean
+        # Shading, as on a cheek, has a large variance and hides nothing.
+        texture = cv2.blur(_cell_means(np.square(luma - cv2.blur(luma, (5, 5)))), (across, down))
+        variance = np.minimum(variance, _TEXTURE_WORTH * texture + _SHADING_WORTH * variance)
         # A cell is as smooth as the smoothest block that it is part of, or soon may be as the picture moves.
-        reach = np.ones((down + MARGIN, across + MARGIN), np.uint8)
-        variance = cv2.erode(square - mean * mean, reach, anchor=((across + MARGIN - 1) // 2, (down + MARGIN - 1) // 2))
-        self._limit = LIMIT / cost * cv2.pow(np.maximum(variance / VARIANCE, 1), RAMP)
+        reach = np.ones((down + _MARGIN_CELLS, across + _MARGIN_CELLS), np.uint8)
+        variance = cv2.erode(
+            variance, reach, anchor=((across + _MARGIN_CELLS - 1) // 2, (down + _MARGIN_CELLS - 1) // 2)
+        )
+        busyness = np.maximum(variance, 0) / _SMOOTH_VARIANCE
+        self._limit = np.clip(_SMOOTH_ENERGY * busyness * np.sqrt(busyness), _SMOOTH_ENERGY, _MOST_ENERGY) / cost
 
     def scale(self, residual: np.ndarray) -> np.ndarray:
         """Factors of at most 1 that keep `residual`, once rounded, within the limit."""
@@ -45,8 +53,7 @@ class Limiter:
         for _ in range(_ROUNDS):
             levels = np.rint(sparse * np.exp(log_scale))
             excess = cv2.blur(levels * levels, self._window) / self._limit
-            # Near half a level, rounded energy grows about as the cube of the gain.
-            log_scale -= POWER * cv2.blur(np.log(np.maximum(excess, 1)), (3, 3))
+            log_scale -= _STEP * cv2.blur(np.log(np.maximum(excess, 1)), (3, 3))
         return stretched(np.exp(log_scale))
 
 

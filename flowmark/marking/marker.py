@@ -9,12 +9,12 @@ from flowmark.frame_index import IndexCode
 from flowmark.keys import Key
 from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
 from flowmark.media.picture import Picture
+from flowmark.media.shots import CutFinder, change
 from flowmark.model.runtime import Model
 from flowmark.payload import Code, signs
 
 MAX_STRENGTH = 8.0
-_CUT_CHANGE = 24.0
-# Pairs of frames since the networks last looked, and the mean change in luma at which they look again.
+# Pairs of frames since the last look at the picture, and the change in luma that then calls for another.
 _LOOK_AGAIN = ((2, 6.0), (4, 2.0), (8, 0.0))
 
 
@@ -41,7 +41,8 @@ class Marker:
             else LearnedResiduals(model, key, signs(self.word), strength)
         )
         self._squared_error = 0.0
-        self._looked_at = self._previous = np.zeros(0)
+        self._cuts = CutFinder()
+        self._looked_at: np.ndarray | None = None
         self._age = self._shot_start = 0
 
     @property
@@ -52,18 +53,13 @@ class Marker:
     def __call__(self, picture: Picture) -> None:
         chips = self._index_code.chips(self._first_index + self.frames) * self._cover
         glance = picture.glance()
-        new_shot = self._still or _change(glance, self._previous) >= _CUT_CHANGE
+        new_shot = self._still or self._cuts.starts_shot(glance)
         if new_shot:
             self._shot_start = self.frames
-        drift = _change(glance, self._looked_at)
+        drift = change(glance, self._looked_at)
         if self._every_frame or new_shot or any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN):
             self._residuals.look(picture, chips, self.frames - self._shot_start)
             self._looked_at, self._age = glance, 0
         self._squared_error += picture.add(self._residuals.residual(chips))
-        self._previous = glance
         self._age += 1
         self.frames += 1
-
-
-def _change(glance: np.ndarray, earlier: np.ndarray) -> float:
-    return float(np.abs(glance - earlier).mean()) if glance.shape == earlier.shape else math.inf

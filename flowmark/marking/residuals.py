@@ -14,10 +14,10 @@ from flowmark.model.runtime import Model
 from flowmark.patterns import Patterns, message_cover
 from flowmark.reading.geometry import PoseFinder
 
-VIDEO_LEVEL = 1.3
-STILL_LEVEL = 1.0
-INDEX_GAIN = 0.27
-INDEX_FOLLOWING = 0.85
+VIDEO_LEVEL = 1.45
+STILL_LEVEL = 1.5
+INDEX_GAIN = 0.3
+INDEX_FOLLOWING = 0.95
 _LEAST_MEAN_GAIN = 0.3
 _USUAL_PIXELS = 1280 * 720
 _FRAMES_PER_GAIN = 4

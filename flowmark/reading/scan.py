@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from flowmark.media.picture import Picture
+from flowmark.media.shots import CutFinder
 from flowmark.payload import WORD_BITS
 from flowmark.reading.geometry import MAX_POSES
 from flowmark.reading.identify import Identifier, Proof, attribute
@@ -47,13 +48,14 @@ class Scan:
         self._seconds: list[float] = []
         self._last_seconds = 0.0
         self._soft: list[np.ndarray] = []
-        self._block = _Block()
+        self._block, self._cuts = _Block(), CutFinder()
         self._stride = _STRIDE
         self._search_pause = self._blocks_until_search = 0
 
     def add(self, picture: Picture, grid: np.ndarray | None = None) -> bool:
         """Take the next picture. Returns whether it completed a block, and so settled the block's `correction`."""
-        if self.frames % self._stride == 0:
+        # Sampling at cuts too catches a splice that is shorter than the stride.
+        if self._cuts.starts_shot(picture.glance()) or self.frames % self._stride == 0:
             self._block.grids.append(picture.grid() if grid is None else grid)
             self._block.aspect = picture.aspect
             self._numbers.append(self.frames)
@@ -92,7 +94,7 @@ class Scan:
         """The stretches that carry an ID, and the summed soft bits of the ID that covers most."""
         proofs, soft = list(self.identifier.proofs.values()), self.soft()
         labels = attribute(soft, proofs)
-        if proofs and (labels < 0).all():
+        if proofs and (labels < 0).all() and proofs[0].agreement(soft.sum(0)) > _CARRIES_AGREEMENT:
             labels[:] = 0  # Proved by the sum of samples that are each too faint to place.
         numbers, seconds = [*self._numbers, self.frames], [*self._seconds, self.seconds]
         edges = [0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]
@@ -134,6 +136,9 @@ class Scan:
     def _lost(self, soft: np.ndarray) -> np.ndarray:
         proofs = list(self.identifier.proofs.values())
         lost = attribute(soft, proofs) < 0
+        if proofs:
+            agreements = np.max([proof.agreement(soft) for proof in proofs], 0)
+            lost |= (agreements < _CARRIES_AGREEMENT) & (agreements.max() > _EASY_AGREEMENT)
         faint = any(proof.agreement(soft[lost].sum(0)) > _CARRIES_AGREEMENT for proof in proofs)
         return np.zeros_like(lost) if faint else lost
 

@@ -114,7 +114,7 @@ def _supported(decoder: SequenceDecoder, price: float, needed: float) -> list[_R
 
 
 def _without_echoes_at_joins(decoder: SequenceDecoder, path: np.ndarray) -> np.ndarray:
-    """Beside a cut, a frame may echo one that is gone. If it also shows the index that would continue a run, take that."""
+    """Beside a cut, a frame may echo one that is gone. If it also shows the index that continues a run, take that."""
     runs = _split_into_runs(path)
     for before, run, after in zip(runs, runs[1:], runs[2:], strict=False):
         if len(run) == 1:

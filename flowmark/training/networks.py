@@ -12,13 +12,14 @@ from flowmark.model.colour import to_rgb
 from flowmark.model.config import POLARITY, ModelConfig
 from flowmark.model.decoder import Decoder
 from flowmark.model.embedder import Embedder
-from flowmark.model.smoothness import CELL, SMOOTH_LIMIT, SMOOTH_VARIANCE
 from flowmark.training import losses
 from flowmark.training.channel import Route, through_codec, unwarp
 from flowmark.training.distortions import warp
 from flowmark.training.marking import Batch, Marked, mark_clips, read_logits, read_margin, soft_round
 
 _BLACK = (16, 128, 128)
+_CELL = 4
+_SMOOTH_ENERGY, _SMOOTH_VARIANCE = 0.55**2, 3.0**2
 
 
 class Pass(NamedTuple):
@@ -92,11 +93,11 @@ def cheap_losses(result: Pass, batch: Batch, coverage: float, keyed: bool) -> di
 
 
 def smooth_excess_loss(energy: Tensor, luma: Tensor) -> Tensor:
-    """How far the mark's local energy, in squared RGB levels, goes over the limit for smooth areas."""
+    """How far the mark's local energy, in squared RGB levels, goes over a soft form of `embed`'s limiter."""
 
     def local_mean(values: Tensor) -> Tensor:
-        return functional.avg_pool2d(shrink(values, CELL), 3, 1, 1, count_include_pad=False)
+        return functional.avg_pool2d(shrink(values, _CELL), 3, 1, 1, count_include_pad=False)
 
     variance = local_mean((luma - 128).square()) - local_mean(luma - 128).square()
-    limit = SMOOTH_LIMIT * (variance / SMOOTH_VARIANCE).clamp(min=1)
+    limit = _SMOOTH_ENERGY * (variance / _SMOOTH_VARIANCE).clamp(min=1)
     return (local_mean(energy) - limit).relu().mean()

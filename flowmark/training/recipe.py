@@ -128,7 +128,7 @@ class Recipe:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Recipe":
         stages = [Stage(**checked_settings(Stage, stage)) for stage in values["stages"]]
-        parts = {
+        parts: dict[str, Any] = {
             "model": ModelConfig.from_dict(values["model"]),
             "objective": Objective(**checked_settings(Objective, values["objective"])),
             "stages": tuple(replace(stage, codecs=tuple(map(tuple, stage.codecs))) for stage in stages),  # type: ignore[arg-type]

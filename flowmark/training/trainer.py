@@ -65,7 +65,8 @@ class Trainer:
         if previous is not None:
             self._progress.pixel_weight = checkpoint.load(previous, self._modules, {}).pixel_weight
         critic = _Critic(self._discriminator, recipe.objective.gradient_penalty)
-        self._forward, self._critic = (wrap(self.networks), wrap(critic)) if wrap else (self.networks, critic)
+        self._forward: nn.Module = wrap(self.networks) if wrap else self.networks
+        self._critic: nn.Module = wrap(critic) if wrap else critic
 
     @property
     def steps_done(self) -> int:

@@ -16,6 +16,7 @@ from flowmark.training.recipe import load_recipe
 from pipelines import registry
 from pipelines.cluster import LEAN_SETTINGS, private_home
 from pipelines.storage import Location
+from tests.footage import frames_of, write_video
 from tests.pipelines.conftest import free_port, serving, user_environment, write_recipe
 
 CHECKOUT = Path(__file__).parents[2]
@@ -144,3 +145,20 @@ def test_a_diverged_run_stops_with_the_reason_and_is_not_retried(head):
     assert "finite" in done.stderr.splitlines()[-1]
     assert "restarting" not in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_evaluate_job_measures_a_registered_model_and_logs_to_mlflow(head, logs, source, tmp_path):
+    write_video(tmp_path / "clip.mp4", frames_of(source, 6))
+    frames_of(source, 1)[0].to_image().save(tmp_path / "still.png")
+    (tmp_path / "notes.txt").write_text("not media")
+    job = ["jobs/evaluate.py", tmp_path, "--quick", "--model", "models:/flowmark/1"]
+    done = head.run("ray", "job", "submit", "--", *job)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Skipped notes.txt" in done.stdout and "combined crf 30" in done.stdout
+
+    client = mlflow.MlflowClient(head.environment["MLFLOW_TRACKING_URI"])
+    experiment = client.get_experiment_by_name("flowmark").experiment_id
+    (run,) = client.search_runs([experiment], "attributes.run_name = 'evaluate'")
+    for kind in ("videos", "stills"):
+        assert run.data.metrics[f"{kind}/distortions/clean/bit_accuracy"] > 0.9
+        assert run.data.metrics[f"{kind}/wrong_ids"] == run.data.metrics[f"{kind}/false_alarms"] == 0

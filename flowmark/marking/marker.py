@@ -9,13 +9,13 @@ from flowmark.frame_index import IndexCode
 from flowmark.keys import Key
 from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
 from flowmark.media.picture import Picture
-from flowmark.media.shots import CutFinder, change
+from flowmark.media.shots import CutFinder
 from flowmark.model.runtime import Model
 from flowmark.payload import Code, signs
 
 MAX_STRENGTH = 8.0
-# Pairs of frames since the last look at the picture, and the change in luma that then calls for another.
-_LOOK_AGAIN = ((2, 6.0), (4, 2.0), (8, 0.0))
+# Pairs of frames since the last look at the picture, and the RMS change in luma that then calls for another.
+_LOOK_AGAIN = ((2, 7.0), (4, 3.0), (8, 0.0))
 
 
 def check_strength(strength: float) -> None:
@@ -42,7 +42,7 @@ class Marker:
         )
         self._squared_error = 0.0
         self._cuts = CutFinder()
-        self._looked_at: np.ndarray | None = None
+        self._looked_at = np.zeros(1, np.float32)
         self._age = self._shot_start = 0
 
     @property
@@ -56,7 +56,7 @@ class Marker:
         new_shot = self._still or self._cuts.starts_shot(glance)
         if new_shot:
             self._shot_start = self.frames
-        drift = change(glance, self._looked_at)
+        drift = float(np.sqrt(np.mean(np.square(glance - self._looked_at))))
         if self._every_frame or new_shot or any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN):
             self._residuals.look(picture, chips, self.frames - self._shot_start)
             self._looked_at, self._age = glance, 0

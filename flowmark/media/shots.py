@@ -1,4 +1,4 @@
-"""Noticing motion and cuts from a few samples of each picture."""
+"""Noticing cuts from a few samples of each picture."""
 
 import math
 
@@ -8,19 +8,14 @@ _CUT_CHANGE = 20.0
 _CUT_JUMP = 2.5
 
 
-def change(glance: np.ndarray, earlier: np.ndarray | None) -> float:
-    """The mean difference between two `Picture.glance`s, in levels."""
-    return math.inf if earlier is None else float(np.abs(glance - earlier).mean())
-
-
 class CutFinder:
     def __init__(self) -> None:
         self._previous: np.ndarray | None = None
         self._previous_change = 0.0
 
     def starts_shot(self, glance: np.ndarray) -> bool:
-        """Call it on every picture in turn. Fast motion changes each frame a lot, so only a sudden change counts."""
-        difference = change(glance, self._previous)
+        """Call it with each `Picture.glance`. Fast motion changes each frame a lot, so only a sudden change counts."""
+        difference = math.inf if self._previous is None else float(np.abs(glance - self._previous).mean())
         is_cut = difference >= max(_CUT_CHANGE, _CUT_JUMP * self._previous_change)
         self._previous, self._previous_change = glance, 0.0 if self._previous is None else difference
         return is_cut

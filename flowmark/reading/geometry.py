@@ -134,7 +134,9 @@ class PoseFinder:
         scaled = _MARGINS[:, None] * readings[..., None, :].astype(np.float32)
         either_sign = np.abs(scaled) + np.log1p(np.exp(-2 * np.abs(scaled))) - np.float32(np.log(2))
         per_slot = np.where(self._known, scaled * self._known, either_sign) - _MARGINS[:, None] ** 2 / 2
-        return per_slot.sum(-1).max(-1)
+        # Strong bits alone are no mark: with its colours turned round, a mark reads strongly and upside down.
+        pilot = readings @ self._known
+        return np.where(pilot > 0, per_slot.sum(-1).max(-1), pilot)
 
 
 def _flipped_axes(symmetry: np.ndarray) -> tuple[int, ...]:

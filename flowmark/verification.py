@@ -106,8 +106,8 @@ def _read(pictures: Iterable[Picture], scan: Scan, chip_reader: ChipReader) -> t
     waiting: list[np.ndarray] = []
 
     def pass_on() -> None:
-        for grid in waiting:
-            chip_reader.add(grid, scan.correction)
+        for frame, grid in enumerate(waiting, scan.frames - len(waiting)):
+            chip_reader.add(grid, scan.correction(frame))
         waiting.clear()
 
     for picture in pictures:

@@ -1,5 +1,8 @@
 """From chips to edits, on made-up chips: a frame's own code at a chosen strength, plus noise."""
 
+import json
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -45,6 +48,8 @@ def span(start, end, step=1):
     [
         (span(0, 30) + span(31, 60), [("drop", 30, 30)]),
         (span(0, 30) + span(50, 80), [("cut", 30, 30)]),
+        (span(0, 57) + span(58, 60), [("drop", 57, 57)]),
+        ([*span(0, 58), 59], [("drop", 58, 58)]),
         (span(12, 60), [("trim_start", 0, 0)]),
         (span(0, 20) + [FOREIGN] * 8 + span(20, 50), [("insert", 20, 28)]),
         ([FOREIGN] * 8 + span(0, 50), [("insert", 0, 8)]),
@@ -63,6 +68,7 @@ def test_each_edit_is_named_and_placed(shown, edits):
     timeline = judged(shown, strength=12)
     assert timeline.verdict == "edited"
     assert named(timeline) == edits
+    assert json.loads(json.dumps(asdict(timeline)))["indices"] == timeline.indices
     assert timeline.indices == [None if index == FOREIGN else index for index in shown]
 
 

@@ -113,7 +113,7 @@ def score(result: Verification, places: np.ndarray, frames: int, *, placed: bool
         "called_edited": result.verdict == "edited",
         "right_verdict": result.verdict == ("intact" if truth == list(range(frames)) else "edited"),
         "indices_right": float(np.mean([a == b for a, b in zip(result.indices, truth, strict=True)])),
-        "foreign_indexed": sum(i is not None and p == FOREIGN for i, p in zip(result.indices, places, strict=True)),
+        "foreign_indexed": sum(result.indices[frame] is not None for frame in np.flatnonzero(places == FOREIGN)),
         "count_error": abs(added - (len(places) - distinct)) + abs(removed - (frames - distinct)),
     }
     if placed:

@@ -13,8 +13,9 @@ _CELLS = GRID // 2
 _WINDOW_CELLS = (2, 6)
 _ROUNDS = 4
 _TEXTURE_WORTH, _SHADING_WORTH = 3.0, 0.05
-_SMOOTH_ENERGY, _MOST_ENERGY = 0.31, 3.5
-"""Mean squared RGB levels allowed in a smooth block, and in any."""
+_SMOOTH_ENERGY, _CALM_ENERGY, _MOST_ENERGY = 0.31, 0.85, 3.5
+"""Mean squared RGB levels allowed in a smooth block, in any block of a calm shot, and in any at all."""
+_ENERGY_PER_MOTION = 0.33
 _SMOOTH_VARIANCE = 5.0
 _MARGIN_CELLS = 2
 _STEP = 0.6
@@ -27,7 +28,7 @@ def stretched(cells: np.ndarray) -> np.ndarray:
 class Limiter:
     """For one picture, in which a level of the mark has a mean squared error of `cost`."""
 
-    def __init__(self, picture: Picture, luma: np.ndarray, cost: float) -> None:
+    def __init__(self, picture: Picture, luma: np.ndarray, cost: float, motion: float) -> None:
         height = math.sqrt(picture.frame.width * picture.frame.height / picture.aspect)
         sides = (_BLOCK_PIXELS * _CELLS / side for side in (height * picture.aspect, height))
         across, down = (int(np.clip(round(side), *_WINDOW_CELLS)) for side in sides)
@@ -44,7 +45,9 @@ class Limiter:
             variance, reach, anchor=((across + _MARGIN_CELLS - 1) // 2, (down + _MARGIN_CELLS - 1) // 2)
         )
         busyness = np.maximum(variance, 0) / _SMOOTH_VARIANCE
-        self._limit = np.clip(_SMOOTH_ENERGY * busyness * np.sqrt(busyness), _SMOOTH_ENERGY, _MOST_ENERGY) / cost
+        # Motion hides the mark, and a calm picture can be studied.
+        ceiling = min(max(_ENERGY_PER_MOTION * motion, _CALM_ENERGY), _MOST_ENERGY)
+        self._limit = np.clip(_SMOOTH_ENERGY * busyness * np.sqrt(busyness), _SMOOTH_ENERGY, ceiling) / cost
 
     def scale(self, residual: np.ndarray) -> np.ndarray:
         """Factors of at most 1 that keep `residual`, once rounded, within the limit."""

@@ -14,6 +14,7 @@ from flowmark.model.runtime import Model
 from flowmark.payload import Code, signs
 
 MAX_STRENGTH = 8.0
+_FIRST_MOTION, _MOTION_MEMORY = 4.0, 8
 # Pairs of frames since the last look at the picture, and the RMS change in luma that then calls for another.
 _LOOK_AGAIN = ((2, 7.0), (4, 3.0), (8, 0.0))
 
@@ -44,6 +45,7 @@ class Marker:
         self._cuts = CutFinder()
         self._looked_at = np.zeros(1, np.float32)
         self._age = self._shot_start = 0
+        self._motion = _FIRST_MOTION
 
     @property
     def psnr(self) -> float:
@@ -55,10 +57,12 @@ class Marker:
         glance = picture.glance()
         new_shot = self._still or self._cuts.starts_shot(glance)
         if new_shot:
-            self._shot_start = self.frames
+            self._shot_start, self._motion = self.frames, _FIRST_MOTION
+        else:
+            self._motion += (self._cuts.motion - self._motion) / min(self.frames - self._shot_start + 1, _MOTION_MEMORY)
         drift = float(np.sqrt(np.mean(np.square(glance - self._looked_at))))
         if self._every_frame or new_shot or any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN):
-            self._residuals.look(picture, chips, self.frames - self._shot_start)
+            self._residuals.look(picture, chips, self.frames - self._shot_start, self._motion)
             self._looked_at, self._age = glance, 0
         self._squared_error += picture.add(self._residuals.residual(chips))
         self._age += 1

@@ -1,5 +1,6 @@
 """Reads a stream of pictures block by block, searching for the geometry whenever the mark is lost."""
 
+import bisect
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -41,8 +42,8 @@ class _Block:
 class Scan:
     def __init__(self, reader: Reader, identifier: Identifier) -> None:
         self.reader, self.identifier = reader, identifier
-        self.correction = Correction()
-        """Under which the mark last read."""
+        self._correction = Correction()
+        self._sampled = [self._correction]  # Of each sample in the last block.
         self.frames = 0
         self._numbers: list[int] = []
         self._seconds: list[float] = []
@@ -53,7 +54,7 @@ class Scan:
         self._search_pause = self._blocks_until_search = 0
 
     def add(self, picture: Picture, grid: np.ndarray | None = None) -> bool:
-        """Take the next picture. Returns whether it completed a block, and so settled the block's `correction`."""
+        """Take the next picture. Returns whether it completed a block, and so settled `correction` for its frames."""
         # Sampling at cuts too catches a splice that is shorter than the stride.
         if self._cuts.starts_shot(picture.glance()) or self.frames % self._stride == 0:
             self._block.grids.append(picture.grid() if grid is None else grid)
@@ -80,6 +81,11 @@ class Scan:
     def seconds(self) -> float:
         """When the last frame ends."""
         return self._last_seconds * self.frames / max(self.frames - 1, 1)
+
+    def correction(self, frame: int) -> Correction:
+        """For a frame of the last block: that under which the sample at or before it read."""
+        numbers = self._numbers[-len(self._sampled) :]
+        return self._sampled[max(bisect.bisect_right(numbers, frame) - 1, 0)]
 
     def agreement(self, video_id: str, segment: Segment) -> float:
         """Of a proved ID with the median sample of a segment."""
@@ -111,15 +117,16 @@ class Scan:
         if not block.grids:
             return
         grids = np.stack(block.grids)
-        reading = self.reader.read(grids, self.correction)
+        reading = self.reader.read(grids, self._correction)
         soft = reading.soft
         lost = self._unexplained(soft)
+        self._sampled = [self._correction] * len(grids)
         if lost.any() and self._search_is_due(lost):
             better = self._search(grids[lost], block.aspect, reading if lost.all() else None)
             if better is not None:
                 soft[lost] = better.soft
-                if lost.mean() > 0.5 or lost[-1]:
-                    self.correction = better.correction
+                self._sampled = [better.correction if was_lost else self._correction for was_lost in lost]
+                self._correction = self._sampled[-1]
         self._soft.append(soft)
         agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs.values()]
         self._stride = _EASY_STRIDE if max(agreements, default=0) > _EASY_AGREEMENT else _STRIDE
@@ -149,13 +156,15 @@ class Scan:
 
     def _search(self, grids: np.ndarray, aspect: float, current: Reading | None) -> Reading | None:
         """A reading of `grids` that beats the one under the current correction."""
-        current = current or self.reader.read(grids, self.correction)
-        is_plain = self.correction.is_none
+        current = current or self.reader.read(grids, self._correction)
+        is_plain = self._correction.is_none
         plain = current if is_plain else self.reader.read(grids, Correction())
         best, proof = self._first_proved(grids, aspect, plain, try_plain=not is_plain)
         self._search_pause = 0 if proof else min(2 * self._search_pause + 1, _MAX_SEARCH_PAUSE)
         self._blocks_until_search = self._search_pause
-        return best if proof or best.merit > max(current.merit, 0) + _SEARCH_MARGIN else None
+        # A likely pose is worth keeping for a faint mark, but never at the cost of one under which an ID was proved.
+        is_likely = not self.identifier.proofs and best.merit > max(current.merit, 0) + _SEARCH_MARGIN
+        return best if proof or is_likely else None
 
     def _first_proved(
         self, grids: np.ndarray, aspect: float, plain: Reading, *, try_plain: bool

@@ -5,7 +5,7 @@ show a neighbour's index, clearly. An echo never moves an index away from its ow
 """
 
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import combinations, groupby, pairwise
 
 import numpy as np
 
@@ -18,9 +18,10 @@ UNKNOWN = -1
 STRANGE_NOVELTY = 1.2
 _EDIT_PRICE, _PRICE_AMONG_EDITS = 7.0, 3.0
 _RUN_LOG_ODDS, _LOG_ODDS_AMONG_EDITS = 15.0, 2.0
-_FIRM_LOG_ODDS = 7.0
+_FIRM_LOG_ODDS, _END_LOG_ODDS = 7.0, 11.0
 _MANY_EDITS = 0.04
-_SURE_AGREEMENT, _FAINT_AGREEMENT = 3.5, 2.5
+_SURE_AGREEMENT, _FAINT_AGREEMENT, _HINT_AGREEMENT = 3.5, 2.5, 1.5
+_FEW_FRAMES = 10
 _CODEC_REACH = 32
 _DRIFT_STEPS = 4
 
@@ -70,7 +71,22 @@ def find_anchors(decoder: SequenceDecoder, notes: FrameNotes) -> Anchors:
         agreement[pair] = decoder.agreement(pair, indices[pair])
     false = _false_repeats(indices, agreement, notes.is_blend)
     indices[false], agreement[false] = UNKNOWN, 0
+    _place_among_drops(decoder, indices, agreement, notes)
     return Anchors(indices, agreement)
+
+
+def _place_among_drops(decoder: SequenceDecoder, indices: np.ndarray, agreement: np.ndarray, notes: FrameNotes) -> None:
+    """Where some of a few frames are surely gone, those that are left need little evidence to say which they are."""
+    known = np.flatnonzero(indices != UNKNOWN)
+    for before, after in zip(known[:-1][np.diff(known) > 1], known[1:][np.diff(known) > 1], strict=True):
+        frames, choices = np.arange(before + 1, after), range(indices[before] + 1, indices[after])
+        if len(frames) < len(choices) <= _FEW_FRAMES and not notes.is_blend[frames].any():
+            options = np.array(list(combinations(choices, len(frames))))
+            agreements = decoder.agreement(frames, options)
+            best = agreements.sum(1).argmax()
+            needed = np.where(notes.novelty[frames] > STRANGE_NOVELTY, _SURE_AGREEMENT, _HINT_AGREEMENT)
+            sure = agreements[best] > needed
+            indices[frames[sure]], agreement[frames[sure]] = options[best, sure], agreements[best, sure]
 
 
 def _false_repeats(indices: np.ndarray, agreement: np.ndarray, is_blend: np.ndarray) -> np.ndarray:
@@ -102,7 +118,11 @@ def _supported(decoder: SequenceDecoder, price: float, needed: float) -> list[_R
         indices = first + INDEX_PERIOD * (first < -len(frames)) + np.cumsum(steps)
         odds = _odds_beyond_echoes(decoder, frames, indices, firm_offset)
         jump = int(np.abs(indices - frames - offset).max())
-        if jump and _support(odds) < needed + 1.5 * np.log1p(jump):
+        # Only a few indices lie just past the file's end, and none of them can be an echo.
+        just_past_the_end = 0 <= indices[-1] - offset - decoder.frames < 3 and jump <= 3
+        if jump and _support(odds) < (
+            min(needed, _END_LOG_ODDS) if just_past_the_end else needed + 1.5 * np.log1p(jump)
+        ):
             indices = frames + firm_offset
             odds = log_odds(decoder.agreement(frames, indices))
             if _support(odds) < _FIRM_LOG_ODDS:
@@ -170,7 +190,7 @@ def _without_passing_echoes(runs: list[_Run], frames: int) -> list[_Run]:
 
 def _is_no_echo(run: _Run, offset: int, shown: np.ndarray) -> bool:
     """It is in its place, or too far ahead of it, or has changed places with another frame."""
-    return all(
+    return run.indices[-1] - offset >= len(shown) or all(
         home == frame or home >= min(len(shown), frame + _CODEC_REACH) or (home >= 0 and shown[home] == frame + offset)
         for frame, home in zip(run.frames, run.indices - offset, strict=True)
     )

@@ -76,8 +76,8 @@ class ChipReader:
         is_copy[0] = False
         chips = np.frombuffer(self._chips, np.int8).reshape(len(change), -1)
         # A slow, smooth movement looks like blends too, but of many frames in a row.
-        flags = np.array(self._is_blend, np.uint8)
-        is_blend = flags > cv2.morphologyEx(flags, cv2.MORPH_OPEN, np.ones((5, 1), np.uint8)).ravel()
+        flags = np.array(self._is_blend, np.uint8)[:, None]
+        is_blend = (flags > cv2.morphologyEx(flags, cv2.MORPH_OPEN, np.ones((5, 1), np.uint8)))[:, 0]
         # A blend shows the indices of two frames, and has neither.
         chips[is_blend] = 0
         return FrameNotes(chips, novelty, is_copy, is_blend)

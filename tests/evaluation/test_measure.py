@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -15,8 +17,8 @@ def test_the_temporal_experiment_detects_the_papers_edits(source, model, monkeyp
     trial = Trial(source)
     rows = measure_temporal(trial, model, trial.frames(), trial.marked(model)[0])
     assert [(row["case"], row["right_verdict"]) for row in rows] == [(name, True) for name in names]
-    assert np.mean([row["indices_right"] for row in rows]) > 0.9
-    assert not any(row["foreign_indexed"] for row in rows)
+    assert np.mean([row["indices_right"] for row in rows]) > 0.93
+    assert not any(row["foreign_indexed"] for row in json.loads(json.dumps(rows)))
 
 
 def test_a_temporal_score_counts_what_was_missed():

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,26 +27,22 @@ class Settings:
     seed: int = 0
 
 
-class Measurer:
-    def __init__(self, media: Location, model_files: "ray.ObjectRef[dict[str, bytes]]", settings: Settings) -> None:
-        cv2.setNumThreads(1)
-        self._media, self._settings = media, settings
+def _measure_file(
+    row: dict[str, Any], media: Location, model_files: "ray.ObjectRef[dict[str, bytes]]", settings: Settings
+) -> dict[str, str]:
+    cv2.setNumThreads(1)
+    name = str(row["item"])
+    with tempfile.TemporaryDirectory(prefix="flowmark-") as folder, (media / name).fetched() as path:
         # The driver's model folder may be on another machine.
-        self._folder = tempfile.TemporaryDirectory(prefix="flowmark-")
-        for name, content in ray.get(model_files).items():
-            Path(self._folder.name, name).write_bytes(content)
-        self._model = Model(self._folder.name)
-
-    def __call__(self, row: dict[str, Any]) -> dict[str, str]:
-        name, settings = str(row["item"]), self._settings
+        for file_name, content in ray.get(model_files).items():
+            Path(folder, file_name).write_bytes(content)
         try:
-            with (self._media / name).fetched() as path:
-                result = measure(
-                    Trial(path, settings.seed), self._model, quick=settings.quick, strength=settings.strength
-                )
+            result = measure(
+                Trial(path, settings.seed), Model(folder), quick=settings.quick, strength=settings.strength
+            )
         except InputError as error:
             result = {"skipped": str(error)}
-        return {"json": json.dumps(result | {"file": name})}
+    return {"json": json.dumps(result | {"file": name})}
 
 
 def evaluate(media: Location, model: Model, settings: Settings, cluster: Cluster) -> dict[str, Any]:
@@ -55,12 +52,8 @@ def evaluate(media: Location, model: Model, settings: Settings, cluster: Cluster
     experiment = Experiment()
     model_files = ray.put({path.name: path.read_bytes() for path in model.folder.iterdir() if path.is_file()})
     results = ray.data.from_items(names, override_num_blocks=len(names)).map(
-        Measurer,
-        fn_constructor_args=(media, model_files, settings),
-        compute=ray.data.ActorPoolStrategy(
-            size=max(min(cluster.cores, len(names)), 1), max_tasks_in_flight_per_actor=1
-        ),
-        num_cpus=1,
+        partial(_measure_file, media=media, model_files=model_files, settings=settings),
+        compute=ray.data.TaskPoolStrategy(size=cluster.cores if cluster.embedded else None),
     )
     rows = [json.loads(row["json"]) for row in tqdm(results.iter_rows(), "Evaluating", len(names), unit="file")]
     skipped = {row["file"]: row["skipped"] for row in rows if "skipped" in row}

@@ -15,7 +15,7 @@ from flowmark.model.runtime import Model
 from flowmark.patterns import Patterns, message_cover
 from flowmark.reading.geometry import PoseFinder
 
-# Factors on the networks' gain, set for a mean PSNR of just over 50.4 dB in video and 49.1 dB in stills.
+# Factors on the networks' gain, set to keep the mean PSNR over 50.4 dB in video and 49.1 dB in stills.
 VIDEO_LEVEL, STILL_LEVEL = 1.78, 2.1
 LEAST_INDEX_GAIN = 0.28
 _LEAST_MEAN_GAIN = 0.3

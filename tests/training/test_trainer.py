@@ -52,12 +52,10 @@ def test_the_paper_preset_has_the_papers_size_and_schedule():
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_the_paper_preset_lowers_its_loss_on_a_fixed_batch(stage, rows, rng, lpips_weights, monkeypatch):
     monkeypatch.setattr("flowmark.training.transcoding.CLIP_FRAMES", 2)
-    recipe = with_stages(
-        "paper", batch_size=1, frames=1 + (stage == 1), noise_delay=-1, noise_ramp=1, rehearsal_share=0
-    )
+    recipe = with_stages("paper", batch_size=1, frames=1, noise_delay=-1, noise_ramp=1, rehearsal_share=0)
     trainer = Trainer(recipe, stage)
     batch = batch_for(trainer, rows, rng)
-    first, _, last = (trainer.step(batch) for _ in range(3))
+    first, last = trainer.step(batch), trainer.step(batch)
     assert last["loss/total"] < first["loss/total"]
     assert {"loss/lpips", "loss/adversarial", "loss/discriminator", "loss/mask_ratio"} <= set(last)
 

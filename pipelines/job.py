@@ -3,9 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from flowmark.training.recipe import Recipe
-
 from flowmark.errors import InputError
+from flowmark.training.recipe import Recipe
 from pipelines.resources import Request
 from pipelines.storage import Location
 

@@ -26,9 +26,7 @@ def main() -> None:
             Marker(model, trial.key, f"{index:016x}")(Picture.from_frame(frame))
         usual.append(flicker(original, trial.marked(model, count=FRAMES)[0], step=3))
         independent.append(flicker(original, each_its_own, step=3))
-    print(
-        f"One ID and a changing index: {fmean(usual):.2f} RGB levels. A new message each frame: {fmean(independent):.2f}."
-    )
+    print(f"In RGB levels: {fmean(usual):.2f} as marked, {fmean(independent):.2f} with a new message each frame")
 
 
 if __name__ == "__main__":

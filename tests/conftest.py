@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import flowmark
+from flowmark.media.scheduling import leave_real_time
 from tests.footage import frames_of, write_video
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -54,3 +55,10 @@ def marked_again(source, key, tmp_path_factory):
     path = tmp_path_factory.mktemp("marked") / "again.mp4"
     flowmark.embed(source, path, id="ffeeddcc99887766", key=key)
     return path
+
+
+@pytest.fixture(autouse=True)
+def ordinary_scheduling():
+    """Some fixtures are written with SVT-AV1 directly."""
+    yield
+    leave_real_time()

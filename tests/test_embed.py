@@ -1,3 +1,5 @@
+import os
+
 import av
 import cv2
 import numpy as np
@@ -8,6 +10,7 @@ from PIL import Image
 import flowmark
 from flowmark.errors import UnreadableMarkError
 from flowmark.evaluation import metrics
+from flowmark.media.codec import round_trip
 from tests.footage import frames_of, write_video
 
 ID = "00112233aabbccdd"
@@ -136,3 +139,16 @@ def test_frames_marked_in_chunks_are_one_intact_video(source, key):
 def test_frames_of_another_kind_are_refused(frames, key):
     with pytest.raises(flowmark.InputError, match="Frames must be"):
         flowmark.Watermarker(key).embed(frames, ID)
+
+
+def test_av1_leaves_the_process_on_ordinary_scheduling(source, key, tmp_path):
+    short, policies = write_video(tmp_path / "in.mp4", frames_of(source, 4)), set()
+
+    def note_policy():
+        policies.add(os.sched_getscheduler(0))
+
+    encoding = flowmark.Encoding("av1", preset="ultrafast")
+    flowmark.embed(short, tmp_path / "out.mp4", key=key, encoding=encoding, on_frame=note_policy)
+    round_trip(frames_of(short, 1), "av1", 40)
+    note_policy()
+    assert policies == {os.SCHED_OTHER}

@@ -14,6 +14,7 @@ from av.video.plane import VideoPlane
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from flowmark.errors import InputError
+from flowmark.media.scheduling import open_encoder
 
 CodecName = Literal["h264", "h264rgb", "h265", "vp9", "av1"]
 
@@ -86,6 +87,8 @@ def round_trip(
     encoder.options = _options(codec, crf, preset or _CODECS[codec].default_preset, threads, bitrate)
     decoder = cast(av.VideoCodecContext, av.CodecContext.create(_CODECS[codec].decoder, "r"))
     encoder.thread_count = decoder.thread_count = threads
+
+    open_encoder(encoder)
 
     packets = []
     for position, frame in enumerate(frames):

@@ -15,6 +15,7 @@ from flowmark.media.containers import ContainerKind
 from flowmark.media.encoders import ENCODERS, Encoder, Encoding, encoders_for
 from flowmark.media.picture import Picture
 from flowmark.media.planes import Layout, is_full_range, layout_of
+from flowmark.media.scheduling import open_encoder
 from flowmark.media.timing import frame_rate
 
 _PROGRESSIVE, _TOP_FIELD_FIRST, _BOTTOM_FIELD_FIRST = 1, 2, (3, 5)
@@ -138,7 +139,7 @@ class Recipe:
             assert isinstance(context, av.VideoCodecContext)
             self.configure(context, frame, global_header=False)
             try:
-                context.open()
+                open_encoder(context)
             except av.FFmpegError as error:
                 failures.append(
                     f"does not open here for {frame.width}x{frame.height} {context.pix_fmt}: {error.strerror}"

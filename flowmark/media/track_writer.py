@@ -13,6 +13,7 @@ from flowmark.errors import FlowMarkError, InputError
 from flowmark.media import hdr
 from flowmark.media.orientation import display_matrix
 from flowmark.media.recipe import Recipe
+from flowmark.media.scheduling import open_encoder
 from flowmark.media.timing import frame_rate, shown_duration, time_base_of
 
 _UNKNOWN_LEVEL = -99
@@ -57,7 +58,7 @@ class TrackWriter:
             self.stream = cast(av.VideoStream, output.add_stream(recipe.encoder.name, rate))
             self._context = self.stream.codec_context
             recipe.configure(self._context, frame, global_header=False)
-            self._context.open()
+            open_encoder(self._context)
         self.stream.set_display_matrix(display_matrix(frame))
         self.stream.time_base = self._time_base
         if "uneven timing" not in recipe.kind.holds:
@@ -93,7 +94,7 @@ class TrackWriter:
         context = cast(av.VideoCodecContext, av.CodecContext.create(self.recipe.encoder.name, "w"))
         global_header = bool(self.stream.codec_context.flags & Flags.global_header)
         self.recipe.configure(context, frame, global_header=global_header)
-        context.open()
+        open_encoder(context)
         return context
 
     def _describe_encoder(self) -> None:

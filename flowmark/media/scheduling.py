@@ -1,0 +1,29 @@
+"""Opening an encoder without letting it take over the machine.
+
+Run as root, as in most containers, SVT-AV1 switches its caller and its own threads to real-time scheduling. They then
+starve every other process, and can spin for minutes waiting for each other.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import av
+
+
+def open_encoder(context: av.CodecContext) -> None:
+    try:
+        context.open()
+    finally:
+        if context.name == "libsvtav1":
+            leave_real_time()
+
+
+def leave_real_time() -> None:
+    if sys.platform != "linux":
+        return
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            if os.sched_getscheduler(int(thread.name)) == os.SCHED_FIFO:
+                os.sched_setscheduler(int(thread.name), os.SCHED_OTHER, os.sched_param(0))

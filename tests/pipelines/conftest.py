@@ -83,7 +83,9 @@ def serving(command, health_url, environment, **options):
     """A server process, from when it is healthy."""
     process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, **options)
     try:
+        deadline = time.monotonic() + 180
         while process.poll() is None and not is_healthy(health_url):
+            assert time.monotonic() < deadline, f"{command[0]} never became healthy"
             time.sleep(0.2)
         assert process.poll() is None, f"{command[0]} did not start"
         yield process

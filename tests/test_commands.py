@@ -28,7 +28,7 @@ def run(capsys):
 
 def test_the_sample_is_marked_read_and_verified(run, tmp_path):
     assert run("sample", "sample.mp4")[0] == 0
-    code, embedded = run("embed", "sample.mp4", "marked.mp4", "--id", "0xC0FF-EE00-1234-5678", "--preset", "veryfast")
+    code, embedded = run("embed", "sample.mp4", "marked.mp4", "--id", "0xC0FF-EE00-1234-5678")
     assert (code, embedded["id"], embedded["frames"]) == (0, "c0ffee0012345678", 132)
     with av.open("marked.mp4") as container:
         assert container.streams.audio[0].codec_context.name == "aac"

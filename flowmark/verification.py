@@ -2,7 +2,7 @@
 
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.payload import parse_id
+from flowmark.payload import KnownIds, parse_id
 from flowmark.reading.reader import Reader
 from flowmark.reading.scan import Scan, Segment
 from flowmark.timeline.anchors import Anchors, find_anchors
@@ -26,6 +26,8 @@ from flowmark.timeline.verdict import Stretch, judge
 
 _ABSENT_AGREEMENT = 3.0
 _EDGE_REACH = 12
+FrameCount = int | Callable[[str], int | None] | None
+"""The original's number of frames, or a way to look it up by the ID found."""
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,33 @@ def verify(
     path: str | os.PathLike[str],
     *,
     expect: str | None = None,
-    original_frames: int | None = None,
+    known: Sequence[str] | KnownIds = (),
+    original_frames: FrameCount = None,
     key: KeySource = None,
     model: ModelSource = None,
 ) -> Verification:
-    """Compare the order of a video's frames with the order in which they were marked."""
+    """Compare the order of a video's frames with the order in which they were marked.
+
+    `expect` and `known` are as for `detect`. With `original_frames`, a trimmed end shows too.
+    """
     path, expect = Path(path), expect if expect is None else parse_id(expect)
     if is_still(path):
         raise InputError(f"{path.name} is a still, which has no frames to put in order. Use detect.")
-    if original_frames is not None and original_frames < 1:
+    if isinstance(original_frames, int) and original_frames < 1:
         raise InputError(f"The original's frame count must be 1 or more, not {original_frames}.")
-    return verify_pictures(read_pictures(path), load_model(model), resolve_key(key), expect, original_frames)
+    return verify_pictures(read_pictures(path), load_model(model), resolve_key(key), expect, original_frames, known)
 
 
 def verify_pictures(
-    pictures: Iterable[Picture], model: Model, key: Key, expect: str | None = None, original_frames: int | None = None
+    pictures: Iterable[Picture],
+    model: Model,
+    key: Key,
+    expect: str | None = None,
+    original_frames: FrameCount = None,
+    known: Sequence[str] | KnownIds = (),
 ) -> Verification:
     reader = Reader(model, key)
-    scan, damage = Scan(reader, new_identifier(key, expect)), list[str]()
+    scan, damage = Scan(reader, new_identifier(key, expect, known)), list[str]()
     notes, seconds = _read(until_damage(pictures, damage), scan, ChipReader(reader))
     detection = conclude(scan, expect)
     unmarked = Verification(
@@ -76,6 +87,8 @@ def verify_pictures(
     if detection.id is None:
         return unmarked
 
+    if callable(original_frames):
+        original_frames = original_frames(detection.id)
     code = IndexCode(key)
     anchors = {
         video_id: find_anchors(SequenceDecoder(code, proof.word, notes.chips, notes.novelty), notes)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from flowmark.errors import InputError
 from pipelines.cluster import Cluster
-from pipelines.resources import Request, Resources
+from pipelines.training.resources import Request, Resources
 
 LAPTOP = Cluster(embedded=True, cpus=4, gpus=0, largest_node_cpus=4, cores=2)
 SMALL_HEAD = Cluster(embedded=False, cpus=2, gpus=0, largest_node_cpus=2, cores=2)

@@ -8,8 +8,8 @@ import pytest
 
 from flowmark.errors import InputError
 from flowmark.training.recipe import load_recipe
-from pipelines.runs import Attempt, Finished, Run
 from pipelines.storage import Location
+from pipelines.training.runs import Attempt, Finished, Run
 
 
 def finish(run, stage, init=None):

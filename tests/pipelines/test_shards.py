@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from flowmark.errors import InputError
 from flowmark.media.reader import read_pictures
 from flowmark.training.clips import SCHEMA, cut
-from pipelines import sharding
-from pipelines.sharding import Group, shard_group
-from pipelines.shards import Manifest, Rows, is_sharded
-from pipelines.splitting import choose_threshold, make_groups, varied
+from pipelines.corpus import sharding
+from pipelines.corpus.sharding import Group, shard_group
+from pipelines.corpus.shards import Manifest, Rows, is_sharded
+from pipelines.corpus.splitting import choose_threshold, make_groups, varied
 from pipelines.storage import Entry, Location
 from tests.pipelines.conftest import scene, write_video
 

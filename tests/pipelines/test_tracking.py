@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from flowmark.training.recipe import load_recipe
-from pipelines.exchange import Report
-from pipelines.runs import Run
 from pipelines.storage import Location
-from pipelines.tracking import Tracker
+from pipelines.training.exchange import Report
+from pipelines.training.runs import Run
+from pipelines.training.tracker import Tracker
 
 
 def test_a_stage_keeps_its_mlflow_run_and_runs_without_a_key_are_new(tmp_path, monkeypatch):

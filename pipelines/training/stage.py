@@ -16,13 +16,13 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from flowmark.errors import FlowMarkError, TrainingError
 from pipelines.cluster import Cluster
-from pipelines.exchange import Exchange, Report
-from pipelines.feed import sample_stream
-from pipelines.progress import note
-from pipelines.rendezvous import OneMachineConfig
-from pipelines.resources import Resources
-from pipelines.runs import Attempt, Finished, Run
-from pipelines.shards import Rows
+from pipelines.corpus.shards import Rows
+from pipelines.training.exchange import Exchange, Report
+from pipelines.training.feed import sample_stream
+from pipelines.training.progress import note
+from pipelines.training.rendezvous import OneMachineConfig
+from pipelines.training.resources import Resources
+from pipelines.training.runs import Attempt, Finished, Run
 
 RESTARTS_WITHOUT_PROGRESS = 2
 CHECKPOINTS_KEPT = 3
@@ -108,7 +108,7 @@ def _fit(setup: Setup, attempt: Attempt, exchange: Any) -> ray.train.Result:
 
 
 def _train_loop(config: dict[str, Any]) -> None:
-    from pipelines.worker import Worker  # Only workers need the networks, which are slow to import.
+    from pipelines.training.worker import Worker  # Only workers need the networks, which are slow to import.
 
     Worker(**config).train()
 

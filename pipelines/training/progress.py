@@ -4,7 +4,7 @@ import sys
 from datetime import timedelta
 
 from flowmark.training.recipe import Stage
-from pipelines.exchange import Report
+from pipelines.training.exchange import Report
 
 HEADLINES = {"loss/total": "loss", "bit_accuracy": "bit accuracy", "psnr": "PSNR"}
 

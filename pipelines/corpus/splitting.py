@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
-from pipelines.sharding import Group
-from pipelines.shards import SPLITS, TRAIN, VALIDATION
+from pipelines.corpus.sharding import Group
+from pipelines.corpus.shards import SPLITS, TRAIN, VALIDATION
 from pipelines.storage import Entry
 
 VALIDATION_SHARE = 0.1

@@ -14,8 +14,8 @@ from ray.data._internal.execution import backpressure_policy as backpressure
 from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import stack
 from flowmark.training.samples import Sample, make_sample
-from pipelines.resources import Resources
-from pipelines.shards import Rows
+from pipelines.corpus.shards import Rows
+from pipelines.training.resources import Resources
 
 # The stream is a fixed number of long tasks, which together hold many times the samples that a stage can use.
 # Ending it and starting again would restart the actors, and deadlock trainers that reach the end at different steps.

@@ -1,41 +1,23 @@
-"""The `flowmark` command: the library's commands, and those that need Ray or MLflow, imported when they run."""
+"""`flowmark corpus` and `flowmark train`."""
 
 import argparse
 import os
-import sys
-import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flowmark.cli import Outcome, add_command, build_parser, run
-from flowmark.cli.commands import add_model_options, open_model
+from flowmark.cli.frame import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
-
-if TYPE_CHECKING:
-    from pipelines.storage import Location
+from pipelines.cli.arguments import media_folder
 
 PRESETS = ("compact", "paper", "smoke")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser, commands = build_parser()
+def add_commands(commands: Subparsers) -> None:
     _add_corpus(commands)
     _add_train(commands)
-    _add_evaluate(commands)
-    with ExitStack() as downloads:
-
-        def resolve_model(uri: str) -> Path:
-            from pipelines.registry import download
-
-            return download(uri, Path(downloads.enter_context(tempfile.TemporaryDirectory(prefix="flowmark-"))))
-
-        return run(parser, sys.argv[1:] if argv is None else list(argv), resolve_model=resolve_model)
 
 
-def _add_corpus(commands: Any) -> None:
+def _add_corpus(commands: Subparsers) -> None:
     parser = add_command(commands, "corpus", _corpus, "cut videos and stills into shards for training")
     parser.add_argument("media", metavar="SRC", help="folder or s3:// prefix of videos and stills")
     parser.add_argument("corpus", metavar="DST", help="folder or s3:// prefix for the shards")
@@ -45,9 +27,9 @@ def _corpus(args: argparse.Namespace) -> Outcome:
     from pipelines.cluster import connect
     from pipelines.storage import Location
 
-    media, corpus = _media_folder(args.media), Location.parse(args.corpus)
+    media, corpus = media_folder(args.media), Location.parse(args.corpus)
     with connect() as cluster:
-        from pipelines.corpus import build_corpus
+        from pipelines.corpus.build import build_corpus
 
         manifest = build_corpus(media, corpus, cluster)
     lines = manifest.describe_skipped()
@@ -57,7 +39,7 @@ def _corpus(args: argparse.Namespace) -> Outcome:
     return Outcome({"corpus": corpus.uri, **asdict(manifest)}, "\n".join(lines))
 
 
-def _add_train(commands: Any) -> None:
+def _add_train(commands: Subparsers) -> None:
     parser = add_command(commands, "train", _train, "train a model in three stages; a rerun resumes")
 
     def setting(name: str, help: str, **options: Any) -> None:
@@ -83,9 +65,9 @@ def _add_train(commands: Any) -> None:
 def _train(args: argparse.Namespace) -> Outcome:
     from flowmark.training.recipe import load_recipe
     from pipelines.cluster import connect
-    from pipelines.job import TrainingJob
-    from pipelines.resources import Request
     from pipelines.storage import Location, data_folder
+    from pipelines.training.job import TrainingJob
+    from pipelines.training.resources import Request
 
     if not args.corpus:
         raise InputError(
@@ -104,43 +86,10 @@ def _train(args: argparse.Namespace) -> Outcome:
         request=Request(args.workers, args.device or "auto", args.cpus_per_worker, args.data_workers),
     )
     with connect() as cluster:
-        from pipelines.train import train
+        from pipelines.training.train import train
 
         result = train(job, cluster)
     lines = [f"The model after stage {job.stages[-1]} is in {result['model']}"]
     if result["model_uri"]:
         lines.append(f"It is registered as {result['model_uri']}")
     return Outcome(result, "\n".join(lines))
-
-
-def _add_evaluate(commands: Any) -> None:
-    parser = add_command(commands, "evaluate", _evaluate, "measure a model's quality and robustness")
-    parser.add_argument("media", metavar="FOLDER", help="folder or s3:// prefix of unmarked videos and stills")
-    parser.add_argument("--quick", action="store_true", help="a few distortions and the cheap metrics, for tuning")
-    parser.add_argument("--strength", metavar="X", type=float, default=1.0)
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="chooses the keys, IDs and random edits")
-    add_model_options(parser)
-
-
-def _evaluate(args: argparse.Namespace) -> Outcome:
-    from flowmark.evaluation.summary import as_markdown
-    from flowmark.marking.marker import check_strength
-    from pipelines.cluster import connect
-
-    media, model = _media_folder(args.media), open_model(args)
-    check_strength(args.strength)
-    with connect() as cluster:
-        from pipelines.evaluate import Settings, evaluate
-
-        result = evaluate(media, model, Settings(args.quick, args.strength, args.seed), cluster)
-    skipped = [f"Skipped {name}: {reason}" for name, reason in result["skipped"].items()]
-    return Outcome(result, "\n".join([as_markdown(result["summary"]), *skipped]))
-
-
-def _media_folder(text: str) -> "Location":
-    from pipelines.storage import Location
-
-    media = Location.parse(text)
-    if not media.is_folder():
-        raise InputError(f"{media} is not a folder. Give a folder or S3 prefix of videos and stills.")
-    return media

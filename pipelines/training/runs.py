@@ -7,7 +7,7 @@ from typing import Any
 
 from flowmark.errors import InputError
 from flowmark.training.recipe import Recipe
-from pipelines.sharding import digest
+from pipelines.corpus.sharding import digest
 from pipelines.storage import Location
 
 FORMAT_VERSION = 1

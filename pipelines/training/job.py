@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from flowmark.errors import InputError
 from flowmark.training.recipe import Recipe
-from pipelines.resources import Request
 from pipelines.storage import Location
+from pipelines.training.resources import Request
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import replay, stack
 from flowmark.training.samples import Sample, make_sample
 from flowmark.training.trainer import Trainer
-from pipelines.exchange import Report
-from pipelines.feed import Intake
-from pipelines.runs import MODEL
-from pipelines.shards import Rows
+from pipelines.corpus.shards import Rows
 from pipelines.storage import Location
+from pipelines.training.exchange import Report
+from pipelines.training.feed import Intake
+from pipelines.training.runs import MODEL
 
 VALIDATION_BATCHES = 8
 

@@ -13,9 +13,9 @@ from tqdm import tqdm
 from flowmark.errors import InputError
 from flowmark.training.clips import FORMAT_VERSION
 from pipelines.cluster import Cluster
-from pipelines.sharding import PARTS, Group, Part, digest, shard_group
-from pipelines.shards import SPLITS, VALIDATION, Manifest
-from pipelines.splitting import choose_threshold, make_groups, varied
+from pipelines.corpus.sharding import PARTS, Group, Part, digest, shard_group
+from pipelines.corpus.shards import SPLITS, VALIDATION, Manifest
+from pipelines.corpus.splitting import choose_threshold, make_groups, varied
 from pipelines.storage import Entry, Location
 
 

@@ -3,16 +3,16 @@
 from typing import Any
 
 from pipelines.cluster import Cluster
-from pipelines.corpus import Excerpt, build_corpus
-from pipelines.exchange import Report
-from pipelines.job import TrainingJob
-from pipelines.progress import describe, note
-from pipelines.runs import MODEL, Attempt, Finished, Run
-from pipelines.sharding import digest
-from pipelines.shards import TRAIN, VALIDATION, Manifest, Rows, is_sharded
-from pipelines.stage import Setup, train_stage
+from pipelines.corpus.build import Excerpt, build_corpus
+from pipelines.corpus.sharding import digest
+from pipelines.corpus.shards import TRAIN, VALIDATION, Manifest, Rows, is_sharded
 from pipelines.storage import Location
-from pipelines.tracking import Tracker
+from pipelines.training.exchange import Report
+from pipelines.training.job import TrainingJob
+from pipelines.training.progress import describe, note
+from pipelines.training.runs import MODEL, Attempt, Finished, Run
+from pipelines.training.stage import Setup, train_stage
+from pipelines.training.tracker import Tracker
 
 SMOKE_EXCERPT = Excerpt(sources=12, clips_per_source=2)
 

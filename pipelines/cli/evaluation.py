@@ -1,0 +1,31 @@
+"""`flowmark evaluate`."""
+
+import argparse
+
+from flowmark.cli.commands import add_model_options, open_model
+from flowmark.cli.frame import Outcome, Subparsers, add_command
+from pipelines.cli.arguments import media_folder
+
+
+def add_commands(commands: Subparsers) -> None:
+    parser = add_command(commands, "evaluate", _evaluate, "measure a model's quality and robustness")
+    parser.add_argument("media", metavar="FOLDER", help="folder or s3:// prefix of unmarked videos and stills")
+    parser.add_argument("--quick", action="store_true", help="a few distortions and the cheap metrics, for tuning")
+    parser.add_argument("--strength", metavar="X", type=float, default=1.0)
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="chooses the keys, IDs and random edits")
+    add_model_options(parser)
+
+
+def _evaluate(args: argparse.Namespace) -> Outcome:
+    from flowmark.evaluation.summary import as_markdown
+    from flowmark.marking.marker import check_strength
+    from pipelines.cluster import connect
+
+    media, model = media_folder(args.media), open_model(args)
+    check_strength(args.strength)
+    with connect() as cluster:
+        from pipelines.evaluate import Settings, evaluate
+
+        result = evaluate(media, model, Settings(args.quick, args.strength, args.seed), cluster)
+    skipped = [f"Skipped {name}: {reason}" for name, reason in result["skipped"].items()]
+    return Outcome(result, "\n".join([as_markdown(result["summary"]), *skipped]))

@@ -1,0 +1,5 @@
+from flowmark.cli.frame import Subparsers
+
+
+def add_commands(commands: Subparsers) -> None:
+    pass

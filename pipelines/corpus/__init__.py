@@ -1,0 +1,1 @@
+"""From a folder of media to shards for training."""

@@ -2,7 +2,9 @@
 
 import os
 
-# MLflow reads these when it is imported, so they are set before any module here can import it.
+# Libraries read these on import, so they are set before any module here can import one. Child processes inherit them.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")

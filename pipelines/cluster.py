@@ -13,6 +13,8 @@ from pathlib import Path
 from flowmark.errors import FlowMarkError, InputError
 
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_EMBEDDED_LABEL = "flowmark/embedded"
+_CPUS_PER_CORE = 2  # Trainers and their feeders wait for each other, so on an embedded Ray they may share cores.
 
 PRIVATE_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this pins the node to 127.0.0.1 on Linux too.
@@ -55,9 +57,26 @@ def connect() -> Iterator[Cluster]:
             "Use `ray job submit`, or on a node set it to `auto` or the head's HOST:PORT."
         )
     # Ray prints some warnings on stdout, which must hold only the command's result.
-    with redirect_stdout(sys.stderr), _embedded() if address in ("", "local") else _joined() as cluster:
-        _quieten()
-        yield cluster
+    with redirect_stdout(sys.stderr), _embedded() if address in ("", "local") else _joined():
+        yield connected()
+
+
+def connected() -> Cluster:
+    """The Ray that this process is part of already, as a driver, a task or a Serve replica."""
+    import ray
+    from ray._private.state import state
+
+    _quieten()
+    present = ray.cluster_resources()
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    node_cpus = [node["Resources"].get("CPU", 0) for node in nodes]
+    limits = state.get_max_resources_from_cluster_config() or {}
+    if limits:
+        node_cpus += [group.resources.get("CPU", 0) for group in state.get_cluster_config().node_group_configs]
+    cpus, gpus = (max(present.get(name, 0), limits.get(name, 0)) for name in ("CPU", "GPU"))
+    embedded = any(_EMBEDDED_LABEL in node["Labels"] for node in nodes)
+    cores = int(present.get("CPU", 0)) // (_CPUS_PER_CORE if embedded else 1)
+    return Cluster(embedded, cpus, gpus, largest_node_cpus=max(node_cpus), cores=cores)
 
 
 def private_home(folder: Path) -> dict[str, str]:
@@ -69,51 +88,52 @@ def private_home(folder: Path) -> dict[str, str]:
     return {**PRIVATE_SETTINGS, "HOME": str(folder)}
 
 
-@contextmanager
-def _joined() -> Iterator[Cluster]:
+def reread_settings() -> None:
+    """Have Ray take up a private head's environment. It reads that on import, which may have come earlier."""
     import ray
-    from ray._private.state import state
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _joined() -> Iterator[None]:
+    import ray
 
     try:
         context = ray.init(logging_level=logging.ERROR, log_to_driver=False)
     except ray.exceptions.AuthenticationError as error:
         raise FlowMarkError(f"The Ray cluster needs its token: {error}") from error
     with context:
-        present = ray.cluster_resources()
-        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        limits = state.get_max_resources_from_cluster_config()
-        if limits:
-            nodes += [group.resources.get("CPU", 0) for group in state.get_cluster_config().node_group_configs]
-        cpus, gpus = (max(present.get(name, 0), (limits or {}).get(name, 0)) for name in ("CPU", "GPU"))
-        yield Cluster(False, cpus, gpus, largest_node_cpus=max(nodes), cores=int(present.get("CPU", 0)))
+        yield
 
 
 @contextmanager
-def _embedded() -> Iterator[Cluster]:
+def _embedded() -> Iterator[None]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with (
         tempfile.TemporaryDirectory(prefix="fm", ignore_cleanup_errors=True) as scratch,
         _environment({**LEAN_SETTINGS, **PRIVATE_SETTINGS, **token}),
     ):
         import ray
-        from ray._private import ray_constants
         from ray._private.utils import get_num_cpus
 
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the environment on import, which may have come earlier.
+        reread_settings()
         cores = max(1, int(get_num_cpus()))  # Unlike os.cpu_count, this respects a container's limit.
-        cpus = 2 * cores  # Trainers and their feeders wait for each other, so they may share cores.
         workers_environment = {"HOME": str(Path.home())}  # For credentials and model caches.
         with _environment(private_home(Path(scratch))):
             context = ray.init(
                 address="local",
-                num_cpus=cpus,
+                num_cpus=_CPUS_PER_CORE * cores,
+                labels={_EMBEDDED_LABEL: "true"},
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
                 runtime_env={"env_vars": workers_environment},
             )
         with context:
-            yield Cluster(True, cpus, ray.cluster_resources().get("GPU", 0), largest_node_cpus=cpus, cores=cores)
+            yield
 
 
 @contextmanager

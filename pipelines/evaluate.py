@@ -1,10 +1,8 @@
 """`flowmark evaluate`: the protocol on every file of a folder, on Ray Data, logged to MLflow."""
 
 import json
-import tempfile
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -16,6 +14,7 @@ from flowmark.evaluation.measure import Trial, measure
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
 from flowmark.model.runtime import Model
 from pipelines.cluster import Cluster
+from pipelines.model_files import ModelFiles
 from pipelines.storage import Location
 from pipelines.tracking import Experiment
 
@@ -27,18 +26,13 @@ class Settings:
     seed: int = 0
 
 
-def _measure_file(
-    row: dict[str, Any], media: Location, model_files: "ray.ObjectRef[dict[str, bytes]]", settings: Settings
-) -> dict[str, str]:
+def _measure_file(row: dict[str, Any], media: Location, model_files: ModelFiles, settings: Settings) -> dict[str, str]:
     cv2.setNumThreads(1)
     name = str(row["item"])
-    with tempfile.TemporaryDirectory(prefix="flowmark-") as folder, (media / name).fetched() as path:
-        # The driver's model folder may be on another machine.
-        for file_name, content in ray.get(model_files).items():
-            Path(folder, file_name).write_bytes(content)
+    with (media / name).fetched() as path:
         try:
             result = measure(
-                Trial(path, settings.seed), Model(folder), quick=settings.quick, strength=settings.strength
+                Trial(path, settings.seed), model_files.load(), quick=settings.quick, strength=settings.strength
             )
         except InputError as error:
             result = {"skipped": str(error)}
@@ -50,7 +44,7 @@ def evaluate(media: Location, model: Model, settings: Settings, cluster: Cluster
     if not names:
         raise InputError(f"There are no files in {media}.")
     experiment = Experiment()
-    model_files = ray.put({path.name: path.read_bytes() for path in model.folder.iterdir() if path.is_file()})
+    model_files = ModelFiles.of(model.folder)
     results = ray.data.from_items(names, override_num_blocks=len(names)).map(
         partial(_measure_file, media=media, model_files=model_files, settings=settings),
         compute=ray.data.TaskPoolStrategy(size=cluster.cores if cluster.embedded else None),

@@ -2,10 +2,13 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from flowmark.errors import InputError
 from pipelines.storage import data_folder
@@ -40,10 +43,24 @@ def register(client: mlflow.MlflowClient, run_id: str, folder: Path, tags: dict[
     return f"models:/{MODEL_NAME}/{client.create_model_version(MODEL_NAME, source, run_id, tags).version}"
 
 
+def pinned(uri: str) -> str:
+    """The version that a URI such as `models:/flowmark@champion` names now. Other URIs and folders stay as they are."""
+    if not uri.startswith("models:/"):
+        return uri
+    with _fetching(uri):
+        return "models:/" + "/".join(map(str, get_model_name_and_version(open_client(), uri)))
+
+
 def download(uri: str, folder: Path) -> Path:
     """Copy the model at a `models:/` or `runs:/` URI under `folder`, and return where it lies."""
-    try:
+    with _fetching(uri):
         open_client()
         return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
+
+
+@contextmanager
+def _fetching(uri: str) -> Iterator[None]:
+    try:
+        yield
     except MlflowException as error:
         raise InputError(f"Cannot get the model {uri} from MLflow: {error.message}") from error

@@ -15,7 +15,8 @@ import pytest
 
 from flowmark.training.recipe import load_recipe
 from flowmark.training.trainer import Trainer
-from tests.pipelines.conftest import kill_family, user_environment, write_recipe
+from tests.pipelines.processes import kill_family, user_environment
+from tests.pipelines.recipes import write_recipe
 
 STEPS = 10
 

@@ -19,3 +19,6 @@ def test_a_model_is_registered_once_and_fetched_by_any_uri(tmp_path, monkeypatch
     client.set_registered_model_alias("flowmark", "champion", "1")
     for number, uri in enumerate(["models:/flowmark/1", "models:/flowmark@champion", f"runs:/{run_id}/model"]):
         assert (registry.download(uri, tmp_path / str(number)) / "config.json").read_text() == "{}"
+    for uri in ("models:/flowmark/1", "models:/flowmark@champion", "models:/flowmark/latest"):
+        assert registry.pinned(uri) == "models:/flowmark/1"
+    assert registry.pinned(f"runs:/{run_id}/model") == f"runs:/{run_id}/model"

@@ -18,7 +18,7 @@ from pipelines.corpus.sharding import Group, shard_group
 from pipelines.corpus.shards import Manifest, Rows, is_sharded
 from pipelines.corpus.splitting import choose_threshold, make_groups, varied
 from pipelines.storage import Entry, Location
-from tests.pipelines.conftest import scene, write_video
+from tests.footage import scene, write_video
 
 GOLDEN = Path(__file__).parents[1] / "golden/shards"
 

@@ -17,6 +17,7 @@ _PICTURE_DATA = (b"amve", b"mdcv", b"clli", b"st3d", b"sv3d", b"gama")
 _DOLBY_VISION = (b"dvcC", b"dvvC", b"dvwC")
 _XMP_UUID = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 _SAMPLE_DESCRIPTIONS = (b"mdia", b"minf", b"stbl", b"stsd")
+_DATA_REFERENCES = (b"mdia", b"minf", b"dinf", b"dref")
 _DESCRIPTIONS_HEADER, _VISUAL_HEADER = 8, 78
 
 
@@ -74,6 +75,19 @@ class Movie:
             file.write(_join([(b"moov", moov), (b"free", bytes(length - len(moov) - 8))]))
             file.seek(0, io.SEEK_END)
             file.write(_join(self.xmp))
+
+
+def refers_elsewhere(file: BinaryIO) -> bool:
+    """Whether a track's media lies in another file, as in a reference movie. The demuxer leaves such a track empty."""
+    moov = next((file.read(length) for kind, _, length in _walk(file) if kind == b"moov"), b"")
+    for track in _tracks(moov).values():
+        descriptions = _split(_find(track, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:])
+        used = {int.from_bytes(description[6:8]) for _, description in descriptions}
+        for number, (_, reference) in enumerate(_split(_find(track, *_DATA_REFERENCES)[_DESCRIPTIONS_HEADER:]), 1):
+            self_contained, location = int.from_bytes(reference[:4]) & 1, reference[4:].strip(b"\0")
+            if number in used and location and not self_contained:
+                return True
+    return False
 
 
 def _walk(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:

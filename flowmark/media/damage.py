@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from av.container import InputContainer
 
-from flowmark.media import matroska
+from flowmark.media import boxes, matroska
 from flowmark.media.source import Source, format_name
 
 _TS_SYNC = 0x47
@@ -22,6 +22,8 @@ def check_structure(source: Source, container: InputContainer) -> None:
     with source.file() as file:
         size = file.seek(0, io.SEEK_END)
         match format_name(container):
+            case "mov" if boxes.refers_elsewhere(file):
+                cause = "a track's media lies in another file, and references are not followed"
             case "mov":
                 cause = _missing(_indexed_end(container), size)
             case "avi":

@@ -20,7 +20,7 @@ _SELF_CONTAINED = (
     "mov,matroska,avi,mpegts,mpeg,mxf,flv,asf,ogg,ivf,nut,rm,wtv,dv,gxf,gif,yuv4mpegpipe,"
     "h264,hevc,vvc,av1,obu,m4v,mpegvideo,vc1,dnxhd,h263,mjpeg,jpeg_pipe"
 )
-_HEAD_BYTES = 32
+_HEAD_BYTES = 64
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 
 
@@ -74,7 +74,12 @@ class Source:
             return self._open(file, "none")
 
     def _open(self, target: str | BinaryIO, protocols: str) -> InputContainer:
-        options = {"format_whitelist": _SELF_CONTAINED, "protocol_whitelist": protocols, "fflags": "-genpts"}
+        options = {
+            "format_whitelist": _SELF_CONTAINED,
+            "protocol_whitelist": protocols,
+            "enable_drefs": "0",  # The one way in which a format on the list can name another file.
+            "fflags": "-genpts",
+        }
         try:
             return av.open(target, "r", container_options=options, metadata_errors="surrogateescape")
         except av.FFmpegError as error:

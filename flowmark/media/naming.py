@@ -1,0 +1,30 @@
+"""The extension that a file without a name should have."""
+
+from pathlib import Path
+
+from flowmark.media.containers import CONTAINERS
+from flowmark.media.source import Source, format_name
+from flowmark.media.still_writer import STILL_SUFFIXES
+from flowmark.media.stills import still_kind
+
+_TS_SYNC = b"\x47"
+
+
+def own_suffix(path: Path) -> str | None:
+    """The extension under which a copy keeps the file's container, or None if that cannot be written."""
+    source = Source.of(path)
+    if kind := still_kind(source):
+        return next((suffix for suffix, name in STILL_SUFFIXES.items() if name == kind), None)
+    with source.container() as container:
+        demuxer = format_name(container)
+    head = source.head
+    match demuxer:
+        case "mov" if head[4:8] != b"ftyp" or head[8:12] == b"qt  ":
+            return ".mov"
+        case "mov" if head[8:11] == b"3gp":
+            return ".3gp"
+        case "matroska" if b"webm" in head:
+            return ".webm"
+        case "mpegts" if head[4:5] == _TS_SYNC:  # Blu-ray puts four bytes before each packet.
+            return ".m2ts"
+    return next((suffix for suffix, kind in CONTAINERS.items() if kind.demuxer == demuxer), None)

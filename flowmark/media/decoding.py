@@ -12,6 +12,7 @@ from flowmark.errors import InputError
 from flowmark.media.damage import check_structure
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
+from flowmark.media.scheduling import codec_threads
 from flowmark.media.source import Source, format_name
 from flowmark.media.timing import Clock, Splices, frame_rate, time_base_of
 
@@ -51,7 +52,7 @@ def packets(source: Source, container: InputContainer) -> Iterator[av.Packet]:
 class TrackDecoder:
     """Decodes one video track. Each frame's `pts` is left valid and greater than the one before."""
 
-    def __init__(self, source: Source, stream: av.VideoStream, *, threads: int = 0) -> None:
+    def __init__(self, source: Source, stream: av.VideoStream, *, threads: int | None = None) -> None:
         if stream.codec_context is None:
             raise InputError(f"{source.name}: there is no decoder for the codec of video track {stream.index}")
         source.check_size(stream.codec_context.width, stream.codec_context.height)
@@ -61,7 +62,7 @@ class TrackDecoder:
         self.clock = Clock(1 / (frame_rate(stream) * time_base_of(stream)))
         self._context = _decoder(stream)
         self._context.thread_type = "AUTO"
-        self._context.thread_count = threads
+        self._context.thread_count = threads or codec_threads()
         self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self._orientation = Orientation()
         self._first_pts: int | None = None

@@ -16,8 +16,10 @@ from flowmark.media.encoders import ENCODERS, Encoder, Encoding, encoders_for
 from flowmark.media.picture import Picture
 from flowmark.media.planes import Layout, is_full_range, layout_of
 from flowmark.media.scheduling import open_encoder
+from flowmark.media.scheduling import codec_threads
 from flowmark.media.timing import frame_rate
 
+_THREAD_POOL_PARAMS = {"libx265": "pools", "libsvtav1": "lp"}  # Their pools ignore FFmpeg's thread count.
 _PROGRESSIVE, _TOP_FIELD_FIRST, _BOTTOM_FIELD_FIRST = 1, 2, (3, 5)
 _UNSPECIFIED, _IDENTITY_MATRIX = 2, 0
 _PRORES_BITS = 10  # All that the encoder takes, though ProRes 4444 decodes to 12.
@@ -93,6 +95,10 @@ class Recipe:
         if global_header:
             context.flags |= Flags.global_header
         params = hdr.static_params(frame, self.encoder.name)
+        if threads := codec_threads():
+            context.thread_count = threads
+            if self.encoder.name in _THREAD_POOL_PARAMS:
+                params[_THREAD_POOL_PARAMS[self.encoder.name]] = str(threads)
         if context.field_order > _PROGRESSIVE and "interlacing" in self.encoder.carries:
             context.flags |= Flags.interlaced_dct | Flags.interlaced_me
             if context.field_order in _BOTTOM_FIELD_FIRST:

@@ -1,4 +1,4 @@
-"""Opening an encoder without letting it take over the machine.
+"""Running codecs without letting them take over the machine.
 
 Run as root, as in most containers, SVT-AV1 switches its caller and its own threads to real-time scheduling. They then
 starve every other process, and can spin for minutes waiting for each other.
@@ -10,6 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import av
+
+from flowmark.errors import InputError
+
+THREADS_VARIABLE = "FLOWMARK_CODEC_THREADS"
+
+
+def codec_threads() -> int:
+    """How many threads each codec may use. With 0 it takes one for each core."""
+    text = os.environ.get(THREADS_VARIABLE) or "0"
+    if not text.isdecimal():
+        raise InputError(f"{THREADS_VARIABLE} must be a number of threads, or 0 for all cores, not {text!r}")
+    return int(text)
 
 
 def open_encoder(context: av.CodecContext) -> None:

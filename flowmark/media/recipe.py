@@ -15,8 +15,7 @@ from flowmark.media.containers import ContainerKind
 from flowmark.media.encoders import ENCODERS, Encoder, Encoding, encoders_for
 from flowmark.media.picture import Picture
 from flowmark.media.planes import Layout, is_full_range, layout_of
-from flowmark.media.scheduling import open_encoder
-from flowmark.media.scheduling import codec_threads
+from flowmark.media.scheduling import codec_threads, open_encoder
 from flowmark.media.timing import frame_rate
 
 _THREAD_POOL_PARAMS = {"libx265": "pools", "libsvtav1": "lp"}  # Their pools ignore FFmpeg's thread count.

@@ -12,6 +12,12 @@ from torch.nn import functional
 _NORM_GROUPS = 8
 
 
+def half_precision(device: torch.device) -> torch.autocast:
+    """bfloat16, where the device is quick in it."""
+    is_quick = torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_quick)
+
+
 def conv_block(inputs: int, outputs: int, *, depth: int, norm: bool, dilation: int = 1) -> nn.Sequential:
     """`depth` times Conv-Norm-ReLU. Group norm keeps frames and workers independent of each other."""
     layers: list[nn.Module] = []

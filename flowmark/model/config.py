@@ -37,6 +37,12 @@ class ModelConfig:
     word_spectrum: tuple[float, ...] = (0.85, 1.0, 1.0, 0.85, 0.35, 0.12)
     index_spectrum: tuple[float, ...] = (1.0, 1.0, 1.0, 0.75, 0.15, 0.1)
     """Lower than the word's: of a change between frames, codecs keep only the coarsest part."""
+    dark_mask: bool = True
+    jnd: bool = True
+    """Without it, every place has the same tolerance."""
+    mask_predictor: bool = True
+    mask_decoder: bool = True
+    """Without either network, its mask is on everywhere. Its weights stay, so that checkpoints fit both ways."""
 
     @property
     def index_chips(self) -> int:

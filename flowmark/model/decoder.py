@@ -106,13 +106,13 @@ class KeyedReadout(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.reduction = config.reduction
+        self.config = config
         inputs = summary_channels(config.reduction)
         self.mask_decoder = MaskDecoder(inputs, config.mask_decoder_widths, norm=config.norm)
         self.secret_decoder = KeyedReadout(config) if config.keyed else LearnedReadout(config)
 
     def forward(self, grid: Tensor) -> tuple[Tensor, Tensor]:
         """Evidence (a map [N, 1, H, W] for a keyed model, and otherwise logits [N, length]), and the decoded mask."""
-        seen = view(grid, self.reduction)
-        mask = self.mask_decoder(seen.summary)
+        seen = view(grid, self.config.reduction)
+        mask = self.mask_decoder(seen.summary) if self.config.mask_decoder else torch.ones_like(seen.summary[:, :1])
         return self.secret_decoder(seen, mask), mask

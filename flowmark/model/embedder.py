@@ -16,6 +16,7 @@ from flowmark.model.views import summary_channels, view
 MESSAGE_GRID = 64
 """L of the paper's L x L message grid."""
 _MAX_GAIN = 4
+_USUAL_JND = 14.0
 
 
 def binarise(soft: Tensor) -> Tensor:
@@ -95,17 +96,17 @@ class Embedder(nn.Module):
         """`message` is the word's pattern [N, 1, H, W] for a keyed model, and otherwise signs [N, length]."""
         config = self.config
         summary = view(grid, config.reduction).summary
-        mask = binarise(self.mask_predictor(summary))
+        mask = binarise(self.mask_predictor(summary)) if config.mask_predictor else torch.ones_like(summary[:, :1])
         raw = self.head(self.encoder(torch.cat([summary, self.message(message)], 1))).float()
         with torch.autocast(grid.device.type, enabled=False):
             luma = ((shrink(grid[:, :1], config.reduction) - BLACK_LEVEL) / LUMA_LEVELS).clamp(0, 1)
-            tolerance = config.strength * jnd(255 * luma)
+            tolerance = config.strength * (jnd(255 * luma) if config.jnd else _USUAL_JND)
             if config.keyed:
                 unmasked = tolerance * _MAX_GAIN * (raw - 1.3).sigmoid()
             else:
                 rgb = to_rgb(grid)
                 unmasked = from_rgb(rgb + tolerance / 255 * (raw - rgb)) - grid
-            dark = dark_mask(luma) if use_dark_mask else torch.ones_like(luma)
+            dark = dark_mask(luma) if use_dark_mask and config.dark_mask else torch.ones_like(luma)
             return Embedding(mask * dark * unmasked, mask, dark, unmasked)
 
     def residual(self, output: Tensor, pattern: Tensor) -> Tensor:

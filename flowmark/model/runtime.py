@@ -39,8 +39,8 @@ class Model:
         self.config = layout.read_config(self.folder)
         if device == "cuda" and not _has_gpu():
             raise InputError("The device is cuda, but torch sees no GPU.")
-        on_gpu = device != "cpu" and _has_gpu()
-        self._networks = TorchNetworks(self.folder, "cuda") if on_gpu else OnnxNetworks(self.folder)
+        self.device = "cuda" if device != "cpu" and _has_gpu() else "cpu"
+        self._networks = TorchNetworks(self.folder, "cuda") if self.device == "cuda" else OnnxNetworks(self.folder)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """What happens to a marked clip before the decoder sees it, in each stage of the curriculum."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,10 +46,14 @@ class Route:
         return from_rgb(rgb)
 
 
-def draw_route(stage: Stage, step: int, rng: np.random.Generator) -> Route:
+def draw_route(
+    stage: Stage, step: int, rng: np.random.Generator, autoencoder: Callable[[Tensor], Tensor] | None = None
+) -> Route:
     severity = stage.severity(step)
     if severity == 0:
         return Route()
+    if autoencoder and rng.random() < stage.autoencoder_share:
+        return Route(edits=(lambda rgb, severity, rng: autoencoder(rgb),))
     draw = rng.random()
     codec = stage.uses_codecs and draw >= stage.rehearsal_share
     edits: list[ClipDistortion] = []

@@ -42,6 +42,13 @@ def save(
     (folder / _STATE).write_text(json.dumps(state, indent=2))
 
 
+def fill(module: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"The weights in {folder} are of another model than this recipe's.") from error
+
+
 def load(folder: Path, modules: dict[str, nn.Module], optimisers: dict[str, Optimizer]) -> Progress:
     """Fill `modules`, and those of their optimisers that are given."""
     if not (folder / _STATE).is_file():
@@ -55,10 +62,7 @@ def load(folder: Path, modules: dict[str, nn.Module], optimisers: dict[str, Opti
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     for name, module in modules.items():
-        try:
-            module.load_state_dict(under(f"{name}/"))
-        except RuntimeError as error:
-            raise InputError(f"The checkpoint in {folder} is of another model than this recipe's.") from error
+        fill(module, under(f"{name}/"), folder)
     for name, optimiser in optimisers.items():
         for parameter_name, parameter in modules[name].named_parameters():
             # The fused optimiser needs its moments laid out in memory like their parameter.

@@ -61,6 +61,10 @@ def cut(path: Path) -> Iterator[Clip]:
             yield Clip(numbers[0], len(window), _encode(window_frames, _rate(seconds)))
 
 
+def first_clips(path: Path, count: int) -> list[bytes]:
+    return [clip.data for clip in islice(cut(path), count)]
+
+
 def _windows(items: Iterator[T]) -> Iterator[list[T]]:
     window: deque[T] = deque(maxlen=CLIP_FRAMES)
     for count, item in enumerate(items, 1):

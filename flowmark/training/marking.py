@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from flowmark.carriers import FREQUENCIES, GRID, RADII, SLOTS, TILE, WORD_SLOTS
 from flowmark.model.config import ModelConfig, amplitudes
@@ -50,18 +51,20 @@ def soft_round(levels: Tensor) -> Tensor:
     return levels.lerp((once - once.sin()) / (2 * math.pi), 0.88)
 
 
-def read_logits(evidence: Tensor, phases: Tensor, config: ModelConfig) -> Tensor:
+def read_logits(evidence: Tensor, phases: Tensor, config: ModelConfig, word_bits: int = WORD_BITS) -> Tensor:
     """[B, T, word and chips] from evidence maps [B, T, S, S]: the torch twin of `Carriers.demodulate`."""
     repeats = evidence.shape[-1] // TILE
     tile = evidence.unflatten(3, (repeats, TILE)).unflatten(2, (repeats, TILE)).sum((2, 4))
     x, y = torch.tensor(FREQUENCIES, device=evidence.device).unbind(-1)
     values = torch.fft.rfft2(tile, norm="ortho")[..., y, x] * torch.exp(-1j * phases[:, None])
-    word = (values.real * evidence.new_tensor(amplitudes(config.word_spectrum))).sum(2)
+    dealt = (values.real * evidence.new_tensor(amplitudes(config.word_spectrum)))[..., torch.tensor(WORD_SLOTS)]
+    dealt = dealt.flatten(2)
+    word = functional.pad(dealt, (0, -dealt.shape[2] % word_bits)).unflatten(2, (-1, word_bits)).sum(2)
     chips = (values.imag * evidence.new_tensor(amplitudes(config.index_spectrum))).sum(2)
-    return torch.cat([word[..., torch.tensor(WORD_SLOTS)], chips], -1)
+    return torch.cat([word, chips], -1)
 
 
-def read_margin(evidence: Tensor, batch: Batch, config: ModelConfig) -> Tensor:
+def read_margin(evidence: Tensor, batch: Batch, config: ModelConfig, word_bits: int) -> Tensor:
     """[B]: the signal-to-noise ratio that one bit of the word would have on whole frames like these.
 
     Noise is measured on every frequency of the band, not on the carriers alone, which steadies the gradient.
@@ -77,9 +80,9 @@ def read_margin(evidence: Tensor, batch: Batch, config: ModelConfig) -> Tensor:
     received = torch.fft.rfft2(evidence.mean(1), norm="ortho")[:, band] * weights
     signal = (received * sent.conj()).real.mean(1)
     noise = (received.real.square() + received.imag.square()).mean(1) - signal.square()
-    return signal * (noise + 1e-8).rsqrt() * (2 * band.sum() / SLOTS).sqrt() * (GRID / side)
+    return signal * (noise + 1e-8).rsqrt() * (2 * band.sum() / SLOTS * (WORD_BITS / word_bits)).sqrt() * (GRID / side)
 
 
-def word_accuracy(logits: Tensor, signs: Tensor) -> Tensor:
+def word_accuracy(logits: Tensor, signs: Tensor, word_bits: int) -> Tensor:
     """Evidence is summed over frames, then thresholded."""
-    return (logits[..., :WORD_BITS].sum(1) * signs[:, 0, :WORD_BITS] > 0).float().mean()
+    return (logits[..., :word_bits].sum(1) * signs[:, 0, :word_bits] > 0).float().mean()

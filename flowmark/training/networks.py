@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flowmark.model.blocks import shrink
+from flowmark.model.blocks import half_precision, shrink
 from flowmark.model.colour import to_rgb
 from flowmark.model.config import POLARITY, ModelConfig
 from flowmark.model.decoder import Decoder
@@ -15,7 +15,7 @@ from flowmark.model.embedder import Embedder
 from flowmark.training import losses
 from flowmark.training.channel import Route, through_codec, unwarp
 from flowmark.training.distortions import warp
-from flowmark.training.marking import Batch, Marked, mark_clips, read_logits, read_margin, soft_round
+from flowmark.training.marking import Batch, Marked, mark_clips, read_logits, read_margin, soft_round, word_accuracy
 
 _BLACK = (16, 128, 128)
 _CELL = 4
@@ -27,6 +27,7 @@ class Pass(NamedTuple):
     change: Tensor
     """The residual as it is stored, [B, T, 3, S, S]."""
     logits: Tensor
+    accuracy: Tensor
     margin: Tensor
     decoded_mask: Tensor
     posed_mask: Tensor
@@ -42,8 +43,8 @@ class Networks(nn.Module):
     def forward(self, batch: Batch, routes: list[Route], rng: np.random.Generator, use_dark_mask: bool) -> Pass:
         frames, keyed = batch["frames"], self.config.keyed
         shape = frames.shape[:2]
-        half_precision = torch.autocast(frames.device.type, torch.bfloat16, enabled=_is_quick_in_bf16(frames.device))
-        with half_precision:
+        word_bits = batch["signs"].shape[-1] - self.config.index_chips
+        with half_precision(frames.device):
             marked = mark_clips(self.embedder, batch, use_dark_mask)
         # A keyed model's planes differ only in sign, so one rounding serves all three.
         change = marked.residual
@@ -53,22 +54,19 @@ class Networks(nn.Module):
         if any(route.codec for route in routes):
             coded = through_codec(change, frames, batch["sent"], batch["received"], measured=keyed)
         seen = [route.apply(b if route.codec else a, rng) for route, a, b in zip(routes, clean, coded, strict=True)]
-        with half_precision:
+        with half_precision(frames.device):
             evidence, decoded_mask = self.decoder(torch.cat(seen))
 
         evidence = evidence.unflatten(0, shape)
         logits, margin = evidence, evidence.new_zeros(len(frames))
         if keyed:
             evidence = unwarp(evidence, routes)[:, :, 0]
-            logits = 0.25 * read_logits(evidence, batch["phases"], self.config)
-            margin = read_margin(evidence, batch, self.config)
+            logits = 0.25 * read_logits(evidence, batch["phases"], self.config, word_bits)
+            margin = read_margin(evidence, batch, self.config, word_bits)
         masks = marked.embedding.mask.detach().unflatten(0, shape)
         posed = [m if r.pose is None else warp(m, r.pose) for m, r in zip(masks, routes, strict=True)]
-        return Pass(marked, change, logits, margin, decoded_mask, torch.cat(posed))
-
-
-def _is_quick_in_bf16(device: torch.device) -> bool:
-    return torch.cuda.is_bf16_supported() if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+        accuracy = word_accuracy(logits, batch["signs"], word_bits)
+        return Pass(marked, change, logits, accuracy, margin, decoded_mask, torch.cat(posed))
 
 
 def cheap_losses(result: Pass, batch: Batch, coverage: float, keyed: bool) -> dict[str, Tensor]:

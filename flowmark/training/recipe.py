@@ -6,9 +6,23 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from flowmark.carriers import GRID, TILE
+from flowmark.carriers import GRID, RINGS, TILE
 from flowmark.errors import InputError
 from flowmark.model.config import COMPACT, PAPER, ModelConfig, checked_settings
+from flowmark.payload import WORD_BITS
+
+WORD_CARRIERS = RINGS * WORD_BITS
+# Stored only when changed. A run is known by a hash of its settings, so older runs would otherwise begin again.
+_UNSTATED = {
+    "dark_mask": True,
+    "jnd": True,
+    "mask_predictor": True,
+    "mask_decoder": True,
+    "distortions": True,
+    "autoencoder": None,
+    "autoencoder_share": 0.0,
+    "word_bits": WORD_BITS,
+}
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,11 @@ class Stage:
     max_staleness: int = 400
     log_every: int = 50
     checkpoint_every: int = 2000
+    distortions: bool = True
+    """Without them, stages 2 and 3 train on clean frames."""
+    autoencoder: str | None = None
+    autoencoder_share: float = 0.0
+    """The share of samples that this autoencoder, a name on Hugging Face or a folder, reconstructs."""
 
     def __post_init__(self) -> None:
         positive = ("steps", "learning_rate", "batch_size", "frames", "noise_ramp", "reuse", "stall_steps")
@@ -82,10 +101,15 @@ class Stage:
                 raise InputError(f"Stage {self.number}'s {name} must be above 0, not {getattr(self, name)}.")
         if self.max_staleness < self.snapshot_every:
             raise InputError(f"Stage {self.number}'s max_staleness must be at least its snapshot_every.")
+        if not (0 < self.autoencoder_share <= 1 if self.autoencoder else self.autoencoder_share == 0):
+            raise InputError(
+                f"Stage {self.number}'s autoencoder_share is {self.autoencoder_share}; it must be above 0 and at most "
+                "1 with an autoencoder, and 0 without one."
+            )
 
     @property
     def uses_codecs(self) -> bool:
-        return self.number == 3
+        return self.number >= 3 and self.distortions
 
     @property
     def uses_dark_mask(self) -> bool:
@@ -97,7 +121,9 @@ class Stage:
 
     def severity(self, step: int) -> float:
         """0 in stage 1 and until the delay has passed, then rising to 1."""
-        return 0.0 if self.number == 1 else min(max((step - self.noise_delay) / self.noise_ramp, 0.0), 1.0)
+        if self.number == 1 or not self.distortions:
+            return 0.0
+        return min(max((step - self.noise_delay) / self.noise_ramp, 0.0), 1.0)
 
     def rate(self, step: int) -> float:
         """The cosine schedule, after a linear warm-up."""
@@ -114,16 +140,39 @@ class Recipe:
     window: int = GRID
     """The side of a training picture. Below 256 it is a part of the frame, and codecs work on its native pixels."""
     seed: int = 0
+    word_bits: int = WORD_BITS
+    """A keyed model can train on a word of another length, dealt over the same carriers. Its marks still have 112."""
 
     def __post_init__(self) -> None:
-        if [stage.number for stage in self.stages] != [1, 2, 3]:
-            raise InputError("A recipe needs stages 1, 2 and 3, in that order.")
+        if [stage.number for stage in self.stages] not in ([1, 2, 3], [1, 2, 3, 4]):
+            raise InputError("A recipe needs stages 1, 2 and 3, and optionally 4, in that order.")
         allowed = (TILE, 2 * TILE, GRID) if self.model.keyed else (GRID,)
         if self.window not in allowed:
             raise InputError(f"This model's window must be one of {allowed}, not {self.window}.")
+        if self.word_bits not in (range(1, WORD_CARRIERS + 1) if self.model.keyed else (WORD_BITS,)):
+            raise InputError(
+                f"word_bits must be from 1 to {WORD_CARRIERS} for a keyed model and {WORD_BITS} for any other, "
+                f"not {self.word_bits}."
+            )
+
+    def against(self, autoencoder: str) -> "Recipe":
+        """With section 4.3's fine-tuning as stage 4: stage 3 goes on gently, and some samples are reconstructed."""
+        third = self.stages[2]
+        fourth = replace(
+            third,
+            number=4,
+            steps=min(third.steps, 5000),
+            learning_rate=third.learning_rate / 4,
+            noise_delay=-1,
+            noise_ramp=1,
+            autoencoder=autoencoder,
+            autoencoder_share=0.125,
+        )
+        return replace(self, stages=(*self.stages[:3], fourth))
 
     def to_dict(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))
+        stated = asdict(self, dict_factory=lambda pairs: dict(pair for pair in pairs if pair not in _UNSTATED.items()))
+        return json.loads(json.dumps(stated))
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Recipe":

@@ -33,14 +33,16 @@ def make_sample(data: bytes, recipe: Recipe, stage: Stage, rng: np.random.Genera
 
 
 def random_message(recipe: Recipe, frames: int, rng: np.random.Generator) -> Sample:
-    word = rng.choice(np.array([-1, 1], np.float32), WORD_BITS)
+    word = rng.choice(np.array([-1, 1], np.float32), recipe.word_bits)
     chips = rng.choice(np.array([-1, 1], np.float32), (frames, recipe.model.index_chips))
     message = {"signs": np.hstack([np.tile(word, (frames, 1)), chips])}
     if not recipe.model.keyed:
         return message
     phases = rng.uniform(0, 2 * np.pi, (RINGS, SLOTS)).astype(np.float32)
     patterns = Patterns(recipe.model, Carriers(np.exp(1j * phases)))
-    return message | {"phases": phases, "word_tile": patterns.word(word), "index_tiles": patterns.index(chips)}
+    # The word repeats until the carriers are full, which at 112 bits is once a ring, as the format has it.
+    word_tile = patterns.word(np.resize(word, (RINGS, WORD_BITS)))
+    return message | {"phases": phases, "word_tile": word_tile, "index_tiles": patterns.index(chips)}
 
 
 def windows(frames: Sequence[av.VideoFrame], side: int) -> np.ndarray:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from flowmark.errors import TrainingError
+from flowmark.model.autoencoder import Autoencoder
 from flowmark.model.colour import to_rgb
 from flowmark.model.discriminator import Discriminator
 from flowmark.model.export import save_model
+from flowmark.model.folder import WEIGHTS
 from flowmark.model.lpips import load_lpips
 from flowmark.training import checkpoint, losses, validation
 from flowmark.training.channel import draw_route
-from flowmark.training.marking import Batch, to_tensors, word_accuracy
+from flowmark.training.marking import Batch, to_tensors
 from flowmark.training.networks import Networks, Pass, cheap_losses
 from flowmark.training.recipe import Recipe
 from flowmark.training.samples import Sample
@@ -39,7 +41,7 @@ class _Critic(nn.Module):
 
 
 class Trainer:
-    """`previous` is a checkpoint to take the first weights from. `wrap` makes a module data-parallel."""
+    """`previous` is a checkpoint or a model folder with the first weights. `wrap` makes a module data-parallel."""
 
     def __init__(
         self,
@@ -62,8 +64,11 @@ class Trainer:
             for name, module in self._modules.items()
         }
         self._progress = checkpoint.Progress(pixel_weight=recipe.objective.pixel)
-        if previous is not None:
+        if previous is not None and (previous / WEIGHTS).is_file():
+            checkpoint.fill(self.networks, safetensors.torch.load_file(previous / WEIGHTS), previous)
+        elif previous is not None:
             self._progress.pixel_weight = checkpoint.load(previous, self._modules, {}).pixel_weight
+        self._autoencoder = Autoencoder(self.stage.autoencoder).to(device) if self.stage.autoencoder else None
         critic = _Critic(self._discriminator, recipe.objective.gradient_penalty)
         self._forward: nn.Module = wrap(self.networks) if wrap else self.networks
         self._critic: nn.Module = wrap(critic) if wrap else critic
@@ -78,7 +83,7 @@ class Trainer:
         rng = np.random.default_rng([self.recipe.seed, stage.number, step, self._rank])
         torch.manual_seed(rng.integers(2**62))
         batch = to_tensors(samples, self._device)
-        routes = [draw_route(stage, step, rng) for _ in batch["frames"]]
+        routes = [draw_route(stage, step, rng, self._autoencoder) for _ in batch["frames"]]
         result: Pass = self._forward(batch, routes, rng, stage.uses_dark_mask)
         terms = cheap_losses(result, batch, objective.coverage, self.recipe.model.keyed)
         costly_crops = self._costly_crops(batch, result) if (step + 1) % objective.costly_every == 0 else None
@@ -94,7 +99,7 @@ class Trainer:
             metrics["loss/discriminator"] = critic_loss.item()
             self._descend("discriminator", critic_loss, metrics)
         metrics |= {
-            "bit_accuracy": word_accuracy(result.logits, batch["signs"]).item(),
+            "bit_accuracy": result.accuracy.item(),
             "psnr": -10 * math.log10(metrics["loss/pixel"] + 1e-12),
             "mask_coverage": result.marked.embedding.mask.mean().item(),
             "learning_rate": stage.rate(step),

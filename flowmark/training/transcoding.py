@@ -22,9 +22,9 @@ _QUICK_PRESETS = {"h264": "medium", "h265": "superfast", "vp9": "8", "av1": "11"
 
 
 class Transcoder:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, stage_number: int = 3) -> None:
         self._recipe = recipe
-        self._stage = recipe.stages[2]
+        self._stage = recipe.stages[stage_number - 1]
         self._embedder = Embedder(recipe.model).eval()
         self._step = 0
 

@@ -13,7 +13,7 @@ from flowmark.model.colour import to_rgb
 from flowmark.training.channel import Route
 from flowmark.training.distortions import STAGE_2_VALUEMETRIC, down_up_resize, random_pose
 from flowmark.training.losses import pixel_loss
-from flowmark.training.marking import Batch, word_accuracy
+from flowmark.training.marking import Batch
 from flowmark.training.networks import Networks, Pass
 from flowmark.training.recipe import Stage
 from flowmark.training.samples import windows
@@ -37,12 +37,12 @@ def validate(networks: Networks, stage: Stage, batches: list[Batch]) -> dict[str
         row = {
             "psnr": -10 * math.log10(error + 1e-12),
             "mask_accuracy": ((clean.decoded_mask > 0.5) == (clean.posed_mask > 0.5)).float().mean().item(),
-            "bit_accuracy/clean": word_accuracy(clean.logits, batch["signs"]).item(),
+            "mask_coverage": clean.posed_mask.mean().item(),
+            "bit_accuracy/clean": clean.accuracy.item(),
         }
         coded = batch | {"sent": clean.change, "received": _h264(batch["frames"] + clean.change)}
         for name, route in routes.items():
-            logits = _run(networks, stage, coded, route, rng).logits
-            row[f"bit_accuracy/{name}"] = word_accuracy(logits, batch["signs"]).item()
+            row[f"bit_accuracy/{name}"] = _run(networks, stage, coded, route, rng).accuracy.item()
         figures.append(row)
     return {name: float(np.mean([row[name] for row in figures])) for name in figures[0]}
 

@@ -7,6 +7,7 @@ from flowmark.errors import FlowMarkError
 from flowmark.model.lpips import load_lpips
 from flowmark.training.clips import cut
 from flowmark.training.recipe import load_recipe
+from tests.autoencoder import autoencoder  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,64 @@
+"""Estimating a mark without its key, to subtract it or to copy it onto other footage."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from flowmark.carriers import RINGS, SLOTS, Carriers, repeat, synthesise
+from flowmark.evaluation.protocol import Frames
+from flowmark.media.picture import Picture
+from flowmark.model.config import amplitudes
+from flowmark.model.runtime import Model
+from flowmark.model.spreading import under_gain
+
+_DETAIL_SIGMA = 2.0
+_LARGEST_CHANGE = 2.0
+_LEVELS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0)
+_PROBE_FRAMES = 2
+_COPY_LEVEL = 2.0
+_KEYLESS = Carriers(np.ones((RINGS, SLOTS), np.complex64))
+
+
+def grids_of(frames: Frames) -> np.ndarray:
+    return np.stack([Picture.from_frame(frame).grid() for frame in frames])
+
+
+def mean_detail(grids: np.ndarray) -> np.ndarray:
+    """The published attack, which knows nothing of the method: what all the frames' fine detail has in common."""
+    detail = np.stack([plane - cv2.GaussianBlur(plane, (0, 0), _DETAIL_SIGMA) for plane in grids.mean(0)])
+    return detail.clip(-_LARGEST_CHANGE, _LARGEST_CHANGE)
+
+
+class InformedAttacker:
+    """Has the weights and the format, which are public, and a marked clip. The decoder's evidence needs no key."""
+
+    def __init__(self, model: Model, grids: np.ndarray) -> None:
+        self._model, self._grids = model, grids
+        self._readings = self._read(grids)
+        self._mean = self._readings.mean(0)
+
+    def removal(self) -> list[np.ndarray]:
+        """For each frame, the change that cancels the mean pattern, at the level that leaves least evidence of it."""
+        residuals = self._residuals(self._grids, [self._mean] * len(self._grids))
+        probe = slice(None, None, -(-len(residuals) // _PROBE_FRAMES))
+
+        def evidence_left(level: float) -> float:
+            readings = self._read(self._grids[probe] - np.rint(level * residuals[probe]))
+            return float(abs(np.vdot(self._mean, readings.mean(0)).real))
+
+        return list(-min(_LEVELS, key=evidence_left) * residuals)
+
+    def forgery(self, grids: np.ndarray, *, frame_by_frame: bool) -> list[np.ndarray]:
+        """Changes for as many other frames, or fewer. Frame by frame, each gets its own frame's index too."""
+        readings = list(self._readings[: len(grids)]) if frame_by_frame else [self._mean] * len(grids)
+        return list(_COPY_LEVEL * self._residuals(grids, readings))
+
+    def _read(self, grids: np.ndarray) -> np.ndarray:
+        return _KEYLESS.demodulate(self._model.decode(grids).evidence)
+
+    def _residuals(self, grids: np.ndarray, readings: Sequence[np.ndarray]) -> np.ndarray:
+        spectrum = amplitudes(self._model.config.word_spectrum)
+        patterns = repeat(synthesise(spectrum * np.exp(1j * np.angle(readings)))).astype(np.float32)
+        gains = self._model.embed(grids, patterns[:, None]).output[:, 0]
+        return np.stack([under_gain(gain, pattern) for gain, pattern in zip(gains, patterns, strict=True)])

@@ -1,0 +1,1 @@
+from tests.autoencoder import autoencoder  # noqa: F401

@@ -1,0 +1,68 @@
+"""One file under two models: each one's own marks, and the champion's marks as the candidate reads them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from flowmark.carriers import GRID
+from flowmark.detection import detect_pictures
+from flowmark.evaluation import temporal
+from flowmark.evaluation.measure import Row, Trial, measure, nominal_message
+from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, Frames, apply_all
+from flowmark.keys import Key
+from flowmark.media.codec import round_trip
+from flowmark.media.picture import Picture
+from flowmark.media.reader import is_still
+from flowmark.model.runtime import Model
+from flowmark.payload import WORD_BITS
+from flowmark.verification import verify_pictures
+
+SHORTEST_CLIP = 16
+_DEFAULT_CRF = 18
+_EDITED_SHARE = 0.15
+
+
+def gives_numbers(model: Model) -> bool:
+    """False for weights that have diverged, with which nothing can be measured."""
+    grid = np.random.default_rng(0).uniform(64, 192, (1, 3, GRID, GRID)).astype(np.float32)
+    message = nominal_message(model, Key.generate(), np.ones(WORD_BITS, np.uint8))
+    return all(np.isfinite(output).all() for output in (*model.embed(grid, message[None]), *model.decode(grid)))
+
+
+def compare(trial: Trial, champion: Model, candidate: Model, *, quick: bool = False) -> Row:
+    """`champion` and `candidate` are `measure`'s rows, and `inherited` has the candidate on the champion's marks."""
+    result = {"champion": measure(trial, champion, quick=quick), "candidate": measure(trial, candidate, quick=quick)}
+
+    old_marks, marker = trial.marked(champion)
+    distortions = QUICK_STILLS if is_still(trial.path) else QUICK_VIDEO
+    readings = [
+        {"distortion": distortion.name} | trial.read(frames, candidate, marker.word)
+        for distortion, frames in apply_all(distortions, old_marks, trial.seed)
+    ]
+    result["champion"]["order"], inherited_order = _read_order(trial, old_marks, champion, candidate)
+    result["inherited"] = {"distortions": readings, "order": inherited_order}
+
+    new_marks, _ = trial.marked(candidate)
+    (result["candidate"]["order"],) = _read_order(trial, new_marks, candidate)
+    other_key = replace(trial, seed=~trial.seed).key
+    result["candidate"]["wrong_key"] = detect_pictures(map(Picture.from_frame, new_marks), candidate, other_key).found
+    return result
+
+
+def _read_order(trial: Trial, marked: Frames, *readers: Model) -> list[list[Row]]:
+    """For each reader, how well it verifies `embed`'s default output: as it is, and with frames dropped and swapped."""
+    if len(marked) < SHORTEST_CLIP:
+        return [[] for _ in readers]
+    output, rng = round_trip(marked, "h264", _DEFAULT_CRF).frames, np.random.default_rng(trial.seed)
+    kept = temporal.drop(_EDITED_SHARE, len(output), rng)
+    cuts = {
+        "untouched": temporal.untouched(len(output), rng),
+        "re-cut": kept[temporal.swap(_EDITED_SHARE, len(kept), rng).astype(int)],
+    }
+
+    def read(reader: Model, name: str, places: np.ndarray) -> Row:
+        result = verify_pictures((Picture.from_frame(output[int(place)]) for place in places), reader, trial.key)
+        scores = temporal.score(result, places, len(output), placed=False)
+        return {"case": name, "wrong_id": result.id not in (None, trial.id)} | scores
+
+    return [[read(reader, name, places) for name, places in cuts.items()] for reader in readers]

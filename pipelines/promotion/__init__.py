@@ -1,0 +1,1 @@
+"""Moving the `champion` alias: through the gates, or back."""

@@ -1,5 +1,7 @@
 """Local folders and S3 prefixes behind one small type."""
 
+import errno
+import hashlib
 import json
 import os
 import shutil
@@ -17,6 +19,8 @@ from pyarrow import fs
 from flowmark.errors import InputError
 
 S3 = "s3://"
+DRAFT_SUFFIX = ".flowmark-part"
+_ERRNO_BY_STATUS = {400: errno.EINVAL, 403: errno.EACCES, 404: errno.ENOENT}
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,25 @@ class Location:
         return self.uri.removeprefix(S3)
 
     @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.uri.rpartition("/")[0])
+
+    @property
+    def bucket(self) -> str:
+        return self.path.partition("/")[0]
+
+    @property
+    def key(self) -> str:
+        """The name within the bucket."""
+        return self.path.partition("/")[2]
+
+    @property
     def filesystem(self) -> fs.FileSystem:
-        return fs.LocalFileSystem() if self.is_local else _bucket(self.path.partition("/")[0])
+        return fs.LocalFileSystem() if self.is_local else _bucket(self.bucket)
 
     def is_file(self) -> bool:
         return self.filesystem.get_file_info(self.path).type == fs.FileType.File
@@ -75,7 +96,48 @@ class Location:
         return sorted(entries, key=lambda entry: entry.name)
 
     def delete(self) -> None:
-        self.filesystem.delete_file(self.path)
+        """Remove this file, if it is there."""
+        if self.is_local:
+            Path(self.path).unlink(missing_ok=True)
+            return
+        with s3_client(self) as client:
+            client.delete_object(Bucket=self.bucket, Key=self.key)
+
+    def on_disk(self, copy: Path) -> Path:
+        """This file if it is local. Otherwise it is downloaded to `copy`."""
+        if self.is_local:
+            return Path(self.path)
+        with s3_client(self) as client, copy.open("wb") as file:
+            client.download_fileobj(self.bucket, self.key, file)
+        return copy
+
+    def upload(self, path: Path) -> None:
+        """Copy a local file here. It appears whole or not at all, and survives a power cut once this returns."""
+        if not self.is_local:
+            with s3_client(self) as client, path.open("rb") as file:
+                client.upload_fileobj(file, self.bucket, self.key)
+            return
+        target = Path(self.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(self._draft_name(uuid.uuid4().hex))
+        try:
+            shutil.copyfile(path, draft)
+            _sync(draft)
+            draft.replace(target)
+        except FileNotFoundError as error:
+            raise InterruptedError(f"The draft of {self} was removed while it was being written.") from error
+        finally:
+            draft.unlink(missing_ok=True)
+        _sync(target.parent)
+
+    def delete_drafts(self) -> None:
+        """Remove what killed uploads of this file left beside it."""
+        if self.is_local:
+            for draft in Path(self.path).parent.glob(self._draft_name("*")):
+                draft.unlink(missing_ok=True)
+
+    def _draft_name(self, token: str) -> str:
+        return f".{hashlib.sha256(os.fsencode(self.name)).hexdigest()[:16]}-{token}{DRAFT_SUFFIX}"
 
     def read_json(self) -> Any:
         with self.filesystem.open_input_file(self.path) as stream:
@@ -101,7 +163,7 @@ class Location:
             if self.is_local:
                 draft.replace(target)
             else:
-                fs.copy_files(str(draft), self.path, fs.LocalFileSystem(), self.filesystem)
+                self.upload(draft)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -116,7 +178,7 @@ class Location:
             copy = scratch / Path(self.path).name
             for source, target in self._copies(copy):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                fs.copy_files(source.path, str(target), self.filesystem, fs.LocalFileSystem())
+                source.on_disk(target)
             yield copy
         finally:
             shutil.rmtree(scratch)
@@ -130,6 +192,39 @@ class Location:
 def data_folder() -> Path:
     """Where runs and MLflow's database are kept unless the user names other places."""
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "flowmark"
+
+
+@contextmanager
+def s3_client(subject: Location) -> Iterator[Any]:
+    """boto3's client, for what pyarrow lacks: paged listings, ETags and uploads of any size. It raises OSError."""
+    from botocore.exceptions import BotoCoreError, ClientError
+    from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
+
+    try:
+        yield _client()
+    except ClientError as error:
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        reason = error.response.get("Error", {}).get("Message") or str(error)
+        raise OSError(_ERRNO_BY_STATUS.get(status, errno.ECONNABORTED), reason, subject.uri) from error
+    except (BotoCoreError, RetriesExceededError, S3DownloadFailedError) as error:
+        raise ConnectionError(f"Cannot reach {subject}: {error}") from error
+
+
+@cache
+def _client() -> Any:
+    import boto3
+    from botocore.config import Config
+
+    config = Config(connect_timeout=10, retries={"mode": "standard"}, max_pool_connections=32)
+    return boto3.Session().client("s3", config=config)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @cache

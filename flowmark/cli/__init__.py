@@ -1,6 +1,7 @@
 """The command line: parsing, printing and exit codes. Heavy imports wait until a command needs them."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -25,16 +26,20 @@ def build_parser() -> tuple[argparse.ArgumentParser, Subparsers]:
 def run(
     parser: argparse.ArgumentParser,
     argv: Sequence[str] | None = None,
-    resolve_model: Callable[[str], Path] | None = None,
+    resolve_model: Callable[[str], tuple[str, Path]] | None = None,
 ) -> int:
+    """`resolve_model` gives an MLflow URI's exact version and folder, for `args.model_uri` and `args.model`."""
     args = parser.parse_args(argv)
+    args.model_uri = None
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Files' names need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The matrices are small, and idle BLAS threads would spin on the cores that the codecs need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As an exception, termination unwinds the stack and so removes unfinished files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if resolve_model and str(getattr(args, "model", "")).startswith(("models:/", "runs:/")):
-            args.model = resolve_model(args.model)
+            args.model_uri, args.model = resolve_model(args.model)
         outcome = args.handler(args)
     except (FlowMarkError, OSError) as error:
         print(f"flowmark: {error}", file=sys.stderr)

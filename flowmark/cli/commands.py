@@ -1,6 +1,7 @@
 """The library's commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +10,10 @@ from flowmark.cli.frame import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
+    from flowmark.media.rewrite import Encoding
     from flowmark.model.runtime import Model
+    from flowmark.payload import KnownIds
+    from flowmark.verification import FrameCount
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -17,30 +21,36 @@ def add_commands(subparsers: Subparsers) -> None:
     embed.add_argument("source", metavar="SRC", type=Path)
     embed.add_argument("destination", metavar="DST", type=Path, help="its extension chooses the container")
     embed.add_argument("--id", metavar="HEX", help="16 hex digits, or 28 to fill the whole word (default: random)")
-    embed.add_argument("--strength", metavar="X", type=float, default=1.0, help="scales the mark (default: 1)")
-    quality = embed.add_mutually_exclusive_group()
-    quality.add_argument("--crf", metavar="N", type=float, help="default: visually transparent, 18 for H.264")
-    quality.add_argument("--lossless", action="store_true")
-    embed.add_argument("--codec", help="a codec or a hardware encoder, such as h264_nvenc (default: the source's)")
-    embed.add_argument("--preset", help="encoder speed, by x264's names (default: medium)")
+    add_marking_options(embed)
     embed.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
 
-    detect = add_command(subparsers, "detect", _detect, "read a file's ID")
+    detect = add_command(subparsers, "detect", run_detect, "read a file's ID")
     detect.add_argument("--scan-all", action="store_true", help="read the whole file, and list every ID with its times")
-    verify = add_command(subparsers, "verify", _verify, "list how a marked video was re-cut")
+    verify = add_command(subparsers, "verify", run_verify, "list how a marked video was re-cut")
     verify.add_argument("--frames", metavar="N", type=int, help="the original's frame count, to check the end too")
     verify.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page that anyone can read")
     for command in (detect, verify):
         command.add_argument("file", metavar="FILE", type=Path)
         command.add_argument("--expect", metavar="HEX", help="confirm this ID; works on more damaged copies")
     for command in (embed, detect, verify):
-        command.add_argument(
-            "--key-file", metavar="FILE", type=Path, help="default: FLOWMARK_KEY, or the config folder"
-        )
+        add_key_option(command)
         add_model_options(command)
 
     sample = add_command(subparsers, "sample", _sample, "write the bundled sample clip")
     sample.add_argument("destination", metavar="DST.mp4", type=Path)
+
+
+def add_marking_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--strength", metavar="X", type=float, default=1.0, help="scales the mark (default: 1)")
+    quality = command.add_mutually_exclusive_group()
+    quality.add_argument("--crf", metavar="N", type=float, help="default: visually transparent, 18 for H.264")
+    quality.add_argument("--lossless", action="store_true")
+    command.add_argument("--codec", help="a codec or a hardware encoder, such as h264_nvenc (default: the source's)")
+    command.add_argument("--preset", help="encoder speed, by x264's names (default: medium)")
+
+
+def add_key_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--key-file", metavar="FILE", type=Path, help="default: FLOWMARK_KEY, or the config folder")
 
 
 def add_model_options(command: argparse.ArgumentParser) -> None:
@@ -60,14 +70,19 @@ def open_model(args: argparse.Namespace) -> "Model":
     return Model(args.model, args.device)
 
 
+def chosen_encoding(args: argparse.Namespace) -> "Encoding":
+    from flowmark.media.rewrite import Encoding
+
+    return Encoding(args.codec, args.crf, args.preset, args.lossless)
+
+
 def _embed(args: argparse.Namespace) -> Outcome:
     from tqdm import tqdm
 
     from flowmark.embedding import embed
     from flowmark.media.reader import header_frame_count
-    from flowmark.media.rewrite import Encoding
 
-    encoding = Encoding(args.codec, args.crf, args.preset, args.lossless)
+    encoding = chosen_encoding(args)
     with tqdm(total=header_frame_count(args.source), unit="frame", disable=None, leave=False, delay=1) as progress:
         result = embed(
             args.source,
@@ -90,15 +105,19 @@ def _embed(args: argparse.Namespace) -> Outcome:
     return Outcome(asdict(result), "\n".join(lines))
 
 
-def _detect(args: argparse.Namespace) -> Outcome:
+def run_detect(args: argparse.Namespace, known: "Sequence[str] | KnownIds" = ()) -> Outcome:
     from flowmark.detection import detect
     from flowmark.summaries import describe_detection
 
-    result = detect(args.file, expect=args.expect, scan_all=args.scan_all, key=args.key_file, model=open_model(args))
+    result = detect(
+        args.file, expect=args.expect, known=known, scan_all=args.scan_all, key=args.key_file, model=open_model(args)
+    )
     return Outcome(asdict(result), describe_detection(result, args.expect), 0 if result.found else 1)
 
 
-def _verify(args: argparse.Namespace) -> Outcome:
+def run_verify(
+    args: argparse.Namespace, known: "Sequence[str] | KnownIds" = (), frames: "FrameCount" = None
+) -> Outcome:
     from flowmark.summaries import describe_verification
     from flowmark.verification import verify
 
@@ -106,8 +125,8 @@ def _verify(args: argparse.Namespace) -> Outcome:
         raise InputError(f"The report's name must end in .html, unlike {args.report.name}.")
     if args.report and not args.report.parent.is_dir():
         raise InputError(f"The report's folder {args.report.parent} does not exist.")
-    model = open_model(args)
-    result = verify(args.file, expect=args.expect, original_frames=args.frames, key=args.key_file, model=model)
+    model, frames = open_model(args), frames if args.frames is None else args.frames
+    result = verify(args.file, expect=args.expect, known=known, original_frames=frames, key=args.key_file, model=model)
     if args.report:
         from flowmark.report import write_report
 

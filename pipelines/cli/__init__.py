@@ -16,9 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         group.add_commands(commands)
     with ExitStack() as downloads:
 
-        def resolve_model(uri: str) -> Path:
-            from pipelines.registry import download
+        def resolve_model(uri: str) -> tuple[str, Path]:
+            from pipelines.registry import download, pinned
 
-            return download(uri, Path(downloads.enter_context(tempfile.TemporaryDirectory(prefix="flowmark-"))))
+            version, folder = pinned(uri), downloads.enter_context(tempfile.TemporaryDirectory(prefix="flowmark-"))
+            return version, download(version, Path(folder))
 
         return run(parser, sys.argv[1:] if argv is None else list(argv), resolve_model=resolve_model)

@@ -1,5 +1,173 @@
-from flowmark.cli.frame import Subparsers
+"""`flowmark archive` and `scan`, and `--ledger` for `detect` and `verify`."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flowmark.cli.commands import (
+    add_key_option,
+    add_marking_options,
+    add_model_options,
+    chosen_encoding,
+    open_model,
+    run_detect,
+    run_verify,
+)
+from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.errors import InputError
+
+if TYPE_CHECKING:
+    from flowmark.model.runtime import Model
+    from pipelines.archive.pool import Pool, Progress
+    from pipelines.archive.run import Summary
+
+_TERMINAL_ROWS = 20
+_LOG_SECONDS = 10
 
 
 def add_commands(commands: Subparsers) -> None:
-    pass
+    archive = add_command(commands, "archive", _archive, "mark many files, and keep a ledger; rerun it to resume")
+    scan = add_command(commands, "scan", _scan, "read the IDs of many suspect files")
+    for command in (archive, scan):
+        command.add_argument("source", metavar="SRC", help="a folder, an s3:// prefix, or a CSV or Parquet manifest")
+    archive.add_argument("destination", metavar="DST", help="folder or s3:// prefix for the copies and the ledger")
+    add_marking_options(archive)
+    archive.add_argument("--overwrite", action="store_true", help="replace files in DST that this archive did not make")
+    scan.add_argument("--scan-all", action="store_true", help="read each file whole, to find every ID in it")
+    scan.add_argument("--report", metavar="FILE.csv", type=Path, help="also write a table of every file")
+    for command in (archive, scan):
+        _add_pool_options(command)
+        add_key_option(command)
+        add_model_options(command)
+
+    detect, verify = commands.choices["detect"], commands.choices["verify"]
+    for command in (detect, verify, scan):
+        command.add_argument(
+            "--ledger", metavar="URI", help="an archive's DST or ledger: name the original, and read weaker marks"
+        )
+    for command in (detect, verify):
+        command.set_defaults(handler=_trace)
+
+
+def _add_pool_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--workers", metavar="N", type=int, help="files at a time (default: to fill the cluster)")
+    command.add_argument("--threads", metavar="N", type=int, help="CPUs for each file (default: 1)")
+    command.add_argument(
+        "--stall", metavar="SECONDS", type=float, default=600, help="fail a file stuck for so long (default: 600)"
+    )
+    command.add_argument(
+        "--patience", metavar="SECONDS", type=float, default=120, help="wait so long for a store (default: 120)"
+    )
+
+
+def _pool(args: argparse.Namespace) -> "Pool":
+    from pipelines.archive.pool import Pool
+
+    return Pool(args.workers, args.threads, args.device, args.stall, args.patience)
+
+
+def _model(args: argparse.Namespace) -> "Model":
+    """Checked here, on the CPU: the GPUs are the workers'."""
+    return open_model(argparse.Namespace(model=args.model, device="cpu"))
+
+
+def _archive(args: argparse.Namespace) -> Outcome:
+    from pipelines.archive.run import Marking, archive
+    from pipelines.keys import existing_key
+    from pipelines.storage import Location
+
+    source, destination, pool = Location.parse(args.source), Location.parse(args.destination), _pool(args)
+    encoding = chosen_encoding(args)
+    marking = Marking(
+        existing_key(args.key_file), _model(args), args.model_uri, args.strength, encoding, args.overwrite
+    )
+    with _progress_bar("Marking") as show:
+        summary = archive(source, destination, marking, pool, show)
+    return Outcome(asdict(summary), _describe(summary), 1 if summary.failed else 0)
+
+
+def _describe(summary: "Summary") -> str:
+    lines = [f"Marked {summary.marked:,}, skipped {summary.skipped:,} finished earlier, failed {summary.failed:,}."]
+    lines += _some([f"Failed: {source}: {why}" for source, why in summary.failures.items()], summary.failed)
+    lines += _some([f"Not a video or still, so not copied: {each}" for each in summary.ignored_files], summary.ignored)
+    lines += _some([f"Not carried over from {source}: {what}" for source, what in summary.not_carried.items()])
+    return "\n".join([*lines, f"Ledger: {summary.ledger}"])
+
+
+def _some(lines: list[str], total: int | None = None, rest: str = "the ledger") -> list[str]:
+    more = f"{total - _TERMINAL_ROWS:,} more" if total else "more"
+    return lines if len(lines) <= _TERMINAL_ROWS else [*lines[:_TERMINAL_ROWS], f"...and {more}: see {rest}."]
+
+
+def _scan(args: argparse.Namespace) -> Outcome:
+    from flowmark.keys import load_key
+    from pipelines.archive.ledger import Ledger
+    from pipelines.archive.scan import scan, write_findings
+    from pipelines.storage import Location
+
+    source, pool = Location.parse(args.source), _pool(args)
+    report = args.report and Location.parse(args.report)
+    if report and (args.report.suffix.lower() != ".csv" or not args.report.parent.is_dir() or report == source):
+        raise InputError(f"The report must be a .csv file in an existing folder, and not the manifest: {args.report}.")
+    ledger = Ledger.open(args.ledger) if args.ledger else None
+    with _progress_bar("Scanning") as show:
+        findings = scan(source, load_key(args.key_file), _model(args), ledger, pool, show, scan_all=args.scan_all)
+    if report:
+        write_findings(findings, report)
+    statuses = Counter({finding.file: finding.status for finding in findings}.values())
+    counts = {status: statuses[status] for status in ("found", "unmarked", "failed", "ignored")}
+    found = [f"{f.file}: ID {f.id}" + f", a copy of {f.original}" * bool(f.original) for f in findings if f.id]
+    failed = [f"Failed: {f.file}: {f.error}" for f in findings if f.status == "failed"]
+    lines = [", ".join(f"{count:,} {status}" for status, count in counts.items())]
+    lines += [line for each in (found, failed) for line in _some(each, len(each), "--json or --report")]
+    data = {**counts, "files": [asdict(finding) for finding in findings]}
+    return Outcome(data, "\n".join(lines), 1 if failed else 0)
+
+
+def _trace(args: argparse.Namespace) -> Outcome:
+    """`detect` or `verify`, with a ledger if one is given."""
+    if args.ledger is None:
+        return run_detect(args) if args.command == "detect" else run_verify(args)
+
+    from flowmark.keys import load_key
+    from pipelines.archive.ledger import Ledger
+    from pipelines.archive.tracing import describe_originals, original_frames, with_originals
+
+    ledger = Ledger.open(args.ledger)
+    known, look_up = ledger.known_ids(load_key(args.key_file)), cache(lambda *ids: ledger.originals(ids))
+    if args.command == "detect":
+        outcome = run_detect(args, known)
+    else:
+        outcome = run_verify(args, known, lambda video_id: original_frames(look_up(video_id).get(video_id, ())))
+    answer = with_originals(outcome.data, look_up)
+    return Outcome(answer, "\n".join([outcome.text, *describe_originals(answer)]), outcome.exit_code)
+
+
+@contextmanager
+def _progress_bar(action: str) -> Iterator[Callable[["Progress"], None]]:
+    """Time left goes by bytes, since files differ so much in length."""
+    from tqdm import tqdm
+
+    bar = None
+
+    def show(progress: "Progress") -> None:
+        nonlocal bar
+        if bar is None:
+            layout = action + " {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
+            pause = 0 if sys.stderr.isatty() else _LOG_SECONDS
+            bar = tqdm(total=progress.bytes or 1, bar_format=layout, smoothing=0, mininterval=pause, miniters=0)
+        speed = f", {progress.frames / max(bar.format_dict['elapsed'], 1):,.0f} frames/s" * bool(progress.frames)
+        bar.set_postfix_str(f"{progress.done:,}/{progress.files:,} files, {progress.failed:,} failed{speed}", False)
+        bar.update(progress.bytes_done - bar.n)
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,88 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from flowmark.errors import InputError
+from pipelines.archive.manifest import read_manifest
+from pipelines.storage import Location
+
+ID = "00112233aabbccdd"
+CLEAN = [("día 1/a.mp4", "día 1/a.mp4", ID), ("b.ogv", "b.ogv.mkv", None)]
+
+
+def read(path):
+    requests = read_manifest(Location.parse(path))
+    return [(each.source.uri.removeprefix(f"{path.parent}/"), each.output, each.id) for each in requests]
+
+
+def read_text(folder, text, encoding="utf-8"):
+    (folder / "list.csv").write_bytes(text.encode(encoding))
+    return read(folder / "list.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"source,id\ndía 1/a.mp4,{ID}\nb.ogv,\n",
+        f"\ufeffsource,id\r\ndía 1/a.mp4,{ID}\r\nb.ogv",
+        f"source\tid\rdía 1/a.mp4\t{ID}\rb.ogv\tNA\r",
+        f'sep=;\nMay, A;;\n\nWatermark ID ; File Path;Note\n0x{ID.upper()};día 1\\a.mp4;"x;\ny"\n;;\n;./b.ogv;;\n',
+        f'"source", "id"\n"día 1/a.mp4", "=""{ID}"""\n"source", "id"\n b.ogv\u00a0, null\n',
+        f",filename,source,id\n0,x,día 1/a.mp4,'{ID}\n1,y,b.ogv,\n",
+        f"```csv\nsource,id\ndía 1/a.mp4,{ID}\nb.ogv,\n```\n",
+    ],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(text, tmp_path):
+    assert read_text(tmp_path, text) == CLEAN
+
+
+def test_parquet_ids_must_be_text(tmp_path):
+    path, sources = tmp_path / "list.parquet", pa.array(["día 1/a.mp4", "b.ogv"]).dictionary_encode()
+    pq.write_table(pa.table({"Source": sources, "id": [ID, None], "size": [1, 2]}), path)
+    assert read(path) == CLEAN
+    pq.write_table(pa.table({"source": sources, "id": [float("nan"), 1234567890123456.0]}), path)
+    with pytest.raises(InputError, match=r"row 2: The id .* is not text"):
+        read(path)
+
+
+def test_sources_from_elsewhere_keep_their_whole_path_inside_the_destination(tmp_path):
+    text = "source,output\n../up.mp4,\n/mnt/a.mp4,\ns3://masters/x/a.mp4,\na.mp4,./new\\name.mkv\n"
+    assert [output for _, output, _ in read_text(tmp_path, text)] == [
+        *(f"{tmp_path.parent}/up.mp4"[1:], "mnt/a.mp4"),
+        *("masters/x/a.mp4", "new/name.mkv"),
+    ]
+
+
+def test_round_ids_pass_where_they_cannot_be_a_spreadsheets_doing(tmp_path):
+    for ids in (["0x1234567890123450"], ["1234567890123450", "1234567890123451"], ["0000000000000010"]):
+        text = "source,id\n" + "".join(f"{each}.mp4,{each}\n" for each in ids)
+        assert [found for _, _, found in read_text(tmp_path, text)] == [each.removeprefix("0x") for each in ids]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("source,id\na.mp4,1.23457E+15\n", "line 2: .*format the column as text"),
+        ("source,id\na.mp4,42\n", "line 2: .*format the column as text"),
+        (f"source,id\na.mp4,{ID}\nb.mp4,1234567890123450\n", "line 3: .*rounded to 15 digits"),
+        ("source,id\na.mp4,#N/A\n", "not hexadecimal"),
+        (f"source,id\n,{ID}\n", "line 2: There is no source"),
+        ("source\na, b.mp4\n", "line 2: There are 2 values for 1 columns"),
+        ('source\n"a.mp4\nb.mp4\n', "quotation mark missing"),
+        ("source,output\na.mp4,../a.mp4\n", "must stay inside the destination"),
+        ("source,output\na.mp4,/etc/a.mp4\n", "must stay inside the destination"),
+        ("source\ns3://masters/../../a.mp4\n", "must stay inside the destination"),
+        ("source\nhttps://example.invalid/a.mp4\n", "a local path or s3://"),
+        ("path,file\na,b\n", "could each be the source"),
+        ("a.mp4\nb.mp4\n", "Start with a line such as"),
+    ],
+)
+def test_doubtful_manifests_are_refused_with_the_cause(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read_text(tmp_path, text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_other_encodings_are_named_as_the_cause(encoding, tmp_path):
+    with pytest.raises(InputError, match="Save it as CSV UTF-8"):
+        read_text(tmp_path, "source\ndía.mp4\n", encoding)

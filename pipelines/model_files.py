@@ -24,11 +24,14 @@ class ModelFiles:
         layout.read_config(folder)
         return cls(ray.put({name: (folder / name).read_bytes() for name in _NEEDED}))
 
+    def write(self, folder: Path) -> None:
+        for name, content in ray.get(self._contents).items():
+            (folder / name).write_bytes(content)
+
     def load(self, device: str = "auto") -> Model:
         """The model, in a temporary folder that is removed with it."""
         scratch = tempfile.TemporaryDirectory(prefix="flowmark-")
-        for name, content in ray.get(self._contents).items():
-            Path(scratch.name, name).write_bytes(content)
+        self.write(Path(scratch.name))
         model = Model(scratch.name, device)
         weakref.finalize(model, scratch.cleanup)
         return model

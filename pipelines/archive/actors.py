@@ -5,7 +5,6 @@ many would leave workers idle behind a long one. So Ray Data places, scales and 
 next file from the dispatcher when it is free.
 """
 
-import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
@@ -74,8 +73,8 @@ class ArchiveWorker:
 
 
 def _child(briefing: _Briefing, scratch: Path, report: Callable[[int, float], None]) -> Isolated:
-    model = briefing.model_files.load("cpu")
-    model_folder = shutil.copytree(model.folder, scratch / "model")
+    (model_folder := scratch / "model").mkdir()
+    briefing.model_files.write(model_folder)
     device = "cuda" if briefing.layout.gpu_share else "cpu"
     return briefing.work.child(model_folder, device, briefing.layout.threads, briefing.pool.stall_seconds, report)
 

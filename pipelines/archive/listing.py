@@ -50,10 +50,14 @@ def state_of(file: Location) -> State:
             return _local_state(Path(file.path).stat())
         except OSError as error:
             return _unreadable(error)
-    with suppress(FileNotFoundError), s3_client(file) as client:
-        head = client.head_object(Bucket=file.bucket, Key=file.key)
-        return _object_state(head["ContentLength"], head["ETag"])
-    return MISSING
+    try:
+        with s3_client(file) as client:
+            head = client.head_object(Bucket=file.bucket, Key=file.key)
+    except FileNotFoundError:
+        return MISSING
+    except PermissionError:  # S3's answer for a missing object too, to those who may list only some prefixes.
+        return next(states_of([file]))
+    return _object_state(head["ContentLength"], head["ETag"])
 
 
 def states_of(files: Iterable[Location]) -> Iterator[State]:

@@ -119,8 +119,8 @@ class _Copy:
             raise FlowMarkError(f"Its output {self._output} is the source itself")
         row = self._recognise(state)
         if row and self._is_wanted(row):
-            source = {"source": self._task.source.uri, "source_version": self._source.version}
-            self._append(Row(**vars(row) | source | {"status": "marked", "output_version": state.version}))
+            row = replace(row, source=self._task.source.uri, source_version=self._source.version)
+            self._append(replace(row, status="marked", output_version=state.version))
             return True
         if not self._work.overwrite:
             remedy = "Move it away, or use --overwrite"

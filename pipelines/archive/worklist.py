@@ -12,7 +12,7 @@ from typing import Any
 from flowmark.errors import InputError
 from pipelines.archive.listing import MISSING, state_of, states_of, walk
 from pipelines.archive.manifest import read_manifest
-from pipelines.archive.request import Request, mirrored_name, name_problem, printable
+from pipelines.archive.request import Request, mirrored_name, name_problem, printable, suffix_of
 from pipelines.archive.scratch import scratch_folder
 from pipelines.storage import Location
 
@@ -71,7 +71,7 @@ class Worklist:
         if not isinstance(files, Location):
             self.add(files)
             self._look_up_sources()
-        elif (files.is_local or files.key) and state_of(files).version:
+        elif (files.is_local or suffix_of(files.key)) and state_of(files).version:
             self.add(read_manifest(files))
             if not self.count():
                 raise InputError(f"The manifest {files} lists no files.")

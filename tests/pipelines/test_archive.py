@@ -11,10 +11,12 @@ from dataclasses import replace
 import pytest
 
 import flowmark
+from pipelines.archive.dispatcher import Dispatcher
 from pipelines.archive.ledger import FOLDER, Ledger
 from pipelines.archive.pool import Layout, Pool
 from pipelines.archive.scratch import scratch_folder
 from pipelines.archive.worker import Bench, OutageError
+from pipelines.archive.worklist import Result, Worklist
 from pipelines.cluster import Cluster
 from pipelines.storage import Location
 from tests.footage import frames_of, write_video
@@ -277,6 +279,20 @@ def test_scratch_folders_go_when_their_process_is_killed_and_not_before(monkeypa
         assert len(list(tmp_path.iterdir())) == 2
         with scratch_folder() as new:
             assert set(tmp_path.iterdir()) == {in_use, new}
+
+
+def test_a_repeated_shift_gets_its_own_file_again_and_a_late_answer_counts_once(master):
+    clip(master.with_name("longer.mp4"), frames=6)
+    with Worklist.temporary() as worklist:
+        worklist.fill(Location.parse("in"))
+        worklist.commit()
+        dispatcher = Dispatcher(worklist.path)
+        first, _ = dispatcher.take(0)
+        assert (first.output, dispatcher.take(0)) == ("longer.mp4", (first, 2))
+        dispatcher.finish(0, first.number, Result("marked"))
+        second, tries = dispatcher.take(0)
+        dispatcher.finish(0, first.number, Result("failed"))
+        assert (second.output, tries, dispatcher.take(1), dispatcher.progress().done) == ("a.mp4", 1, None, 1)
 
 
 def test_workers_and_their_threads_fill_the_cores_and_no_more():

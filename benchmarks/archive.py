@@ -1,0 +1,98 @@
+"""`flowmark archive` beside a bare loop, as its source grows, with a large ledger, and while a node dies.
+
+Measured work happens in child processes, and this one imports nothing large: on Linux a child's peak memory starts from
+its parent's.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from speed import FLOWMARK, Clip, run, run_script
+from tables import print_header, print_row
+
+
+def copies(clip: Clip, count: int, folder: Path) -> Path:
+    folder.mkdir()
+    content = Path(clip.make(None)).read_bytes()
+    for number in range(count):
+        (folder / f"{number:03}.mp4").write_bytes(content)
+    return folder
+
+
+def step(name: str, *arguments: object) -> dict[str, float]:
+    return json.loads(run_script("archive_steps.py", name, *arguments).output)
+
+
+def throughput(args: argparse.Namespace, scratch: Path) -> None:
+    cores, seconds, frames = len(os.sched_getaffinity(0)), [], []
+    for files in (args.files, 1):
+        source = copies(args.clip, files * cores, scratch / f"in-{files}")
+        bare = run_script("archive_steps.py", "loop", source, scratch / f"bare-{files}", cores)
+        archive = run(FLOWMARK, "archive", source, scratch / f"out-{files}", "--json")
+        seconds.append((bare.wall_seconds, archive.wall_seconds))
+        frames.append(json.loads(archive.output)["frames"])
+    caption = f"Frames a second on {cores} cores: {args.files * cores} files of {args.clip}"
+    print_header(caption, "", "Seconds", "Bare loop, a process a core", "`flowmark archive`", "Ratio")
+    for name, count, (looped, archived) in (
+        ("Whole command, with Ray's start and end", frames[0], seconds[0]),
+        ("Less a run of one file a core", frames[0] - frames[1], [a - b for a, b in zip(*seconds, strict=True)]),
+    ):
+        print_row(
+            name, f"{archived:.0f}", f"{count / looped:.1f}", f"{count / archived:.1f}", f"{looped / archived:.0%}"
+        )
+
+
+def planning(args: argparse.Namespace, scratch: Path) -> None:
+    columns = ("Objects", "Run", "Seconds to plan", "Per 10,000", "Driver's peak MB", "Dispatcher's MB")
+    print_header("Planning on a local folder, and memory once the workers are under way", *columns)
+    for count in args.objects:
+        folder = scratch / str(count)
+        run_script("archive_steps.py", "tree", folder, count)
+        for name, destination in (("First", "new"), ("Rerun, all finished", "finished")):
+            found = step("start", folder / "in", folder / destination)
+            seconds = (f"{found['seconds']:.2f}", f"{found['seconds'] / count * 1e4:.2f}")
+            memory = (f"{found[process]:.0f}" if process in found else "" for process in ("driver", "dispatcher"))
+            print_row(f"{count:,}", name, *seconds, *memory)
+
+
+def ledger(args: argparse.Namespace, scratch: Path) -> None:
+    marked = scratch / "marked.mp4"
+    video_id = json.loads(run(FLOWMARK, "embed", Clip(360, 2).make(None), marked, "--json").output)["id"]
+    run_script("archive_steps.py", "ledger", scratch, args.rows, video_id)
+    megabytes = sum(path.stat().st_size for path in scratch.rglob("*.parquet")) / 1e6
+    alone, traced = run(FLOWMARK, "detect", marked), run(FLOWMARK, "detect", marked, "--ledger", scratch)
+    assert f"Original of {video_id}" in traced.output
+    print_header(f"Look-up in a local ledger of {args.rows:,} rows ({megabytes:.0f} MB)", "", "Seconds", "Peak MB")
+    print_row("Load every ID, and find one row", f"{step('look_up', scratch, video_id)['seconds']:.2f}", "")
+    for name, cost in (("`flowmark detect`", alone), ("`flowmark detect --ledger`", traced)):
+        print_row(name, f"{cost.wall_seconds:.2f}", f"{cost.peak_megabytes:.0f}")
+
+
+def nodes(args: argparse.Namespace, scratch: Path) -> None:
+    source = copies(Clip(360, 2), args.node_files, scratch / "in")
+    found = json.loads(run_script("archive_nodes.py", source, scratch).output)
+    print_header(f"A head and three worker nodes on this machine: {args.node_files} files of {Clip(360, 2)}", *found[0])
+    for row in found:
+        print_row(*map(str, row.values()))
+
+
+PARTS = {part.__name__: part for part in (throughput, planning, ledger, nodes)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--clip", type=Clip.parse, default="720p:10", help="for throughput")
+    parser.add_argument("--files", type=int, default=5, help="for throughput, a core; 2 or more")
+    parser.add_argument("--objects", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--node-files", type=int, default=18)
+    arguments = parser.parse_args()
+    os.environ["FLOWMARK_KEY"] = secrets.token_hex(32)
+    os.environ.pop("RAY_ADDRESS", None)
+    for chosen in arguments.parts:
+        with tempfile.TemporaryDirectory(prefix="flowmark-") as temporary:
+            PARTS[chosen](arguments, Path(temporary))

@@ -1,0 +1,131 @@
+"""The steps that archive.py runs in processes of their own. Each prints a JSON object."""
+
+import json
+import os
+import resource
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipelines.archive.rows import Row
+
+_FILES_PER_FOLDER = 1000
+_UNDER_WAY_FILES = 50
+
+
+def loop(source: str, destination: str, processes: str) -> None:
+    """What a user would write without `archive`, with the same one codec thread a file."""
+    os.environ |= {"FLOWMARK_CODEC_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    Path(destination).mkdir()
+    files = list(Path(source).iterdir())
+    with ProcessPoolExecutor(int(processes)) as pool:
+        list(pool.map(_embed, files, [Path(destination, file.name) for file in files]))
+
+
+def _embed(source: Path, destination: Path) -> None:
+    import cv2
+
+    import flowmark
+
+    cv2.setNumThreads(1)
+    flowmark.embed(source, destination)
+
+
+def _name(number: int) -> str:
+    return f"reel {number // _FILES_PER_FOLDER:04}/take {number:07}.bin"
+
+
+def _rows(count: int, values: Callable[[int], dict[str, Any]]) -> Iterator["Row"]:
+    """Rows as wide and as random as real ones."""
+    from flowmark.keys import load_key
+    from pipelines.archive.rows import Row
+
+    same = {"key_fingerprint": load_key().fingerprint, "status": "marked", "codec": "h264", "model": "0" * 16}
+    for number in range(count):
+        random = {name: secrets.token_hex(32) for name in ("source_sha256", "output_sha256")}
+        random |= {name: secrets.token_hex(16) for name in ("source_version", "output_version")}
+        named = {"source": f"s3://masters/{_name(number)}", "output": _name(number), "id": secrets.token_hex(8)}
+        measured = {"frames": number, "psnr": 50 + 1 / (number + 1), "margin": 5.0, "time_ns": time.time_ns()}
+        yield Row(**{**same, **random, **named, **measured, **values(number)})
+
+
+def tree(folder: str, count: str) -> None:
+    """Tiny sources in `in`, and in `finished` an archive of them. Planning never opens a file."""
+    from pipelines.archive.ledger import Ledger
+    from pipelines.archive.listing import state_of
+    from pipelines.storage import Location
+
+    source, finished = Location.parse(folder) / "in", Location.parse(folder) / "finished"
+
+    def make(number: int) -> dict[str, Any]:
+        files = {"source_version": source / _name(number), "output_version": finished / _name(number)}
+        for file in files.values():
+            Path(file.parent.path).mkdir(parents=True, exist_ok=True)
+            Path(file.path).touch()
+        versions = {column: state_of(file).version for column, file in files.items()}
+        return {"source": files["source_version"].uri, **versions}
+
+    Ledger(finished).append(_rows(int(count), make))
+
+
+def start(source: str, destination: str) -> dict[str, float]:
+    """Time the planning alone. Then begin a real run, and note the memory once some files are done."""
+    import psutil
+
+    from flowmark.keys import load_key
+    from flowmark.model.runtime import Model
+    from pipelines.archive.ledger import Ledger
+    from pipelines.archive.plan import plan
+    from pipelines.archive.pool import Progress
+    from pipelines.archive.run import Marking, archive
+    from pipelines.archive.worklist import Worklist
+    from pipelines.storage import Location
+
+    files, outputs, started = Location.parse(source), Location.parse(destination), time.perf_counter()
+    with Worklist.temporary() as worklist:
+        worklist.fill(files)
+        plan(worklist, outputs, Ledger(outputs))
+    found = {"seconds": time.perf_counter() - started}
+
+    def watch(progress: Progress) -> None:
+        if progress.done >= _UNDER_WAY_FILES:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if "ray::Dispatcher" in "".join(process.cmdline()):
+                        found["dispatcher"] = process.memory_info().rss / 1e6
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        archive(files, outputs, Marking(load_key(), Model()), on_progress=watch)
+    return found | {"driver": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
+
+
+def ledger(folder: str, count: str, video_id: str) -> None:
+    from pipelines.archive.ledger import Ledger
+    from pipelines.storage import Location
+
+    middle = int(count) // 2
+    Ledger(Location.parse(folder)).append(
+        _rows(int(count), lambda number: {"id": video_id} if number == middle else {})
+    )
+
+
+def look_up(folder: str, video_id: str) -> dict[str, float]:
+    from flowmark.keys import load_key
+    from pipelines.archive.ledger import Ledger
+
+    started = time.perf_counter()
+    opened = Ledger.open(folder)
+    assert opened.known_ids(load_key()) and opened.originals([video_id])
+    return {"seconds": time.perf_counter() - started}
+
+
+if __name__ == "__main__":
+    steps: dict[str, Any] = {step.__name__: step for step in (loop, tree, start, ledger, look_up)}
+    print(json.dumps(steps[sys.argv[1]](*sys.argv[2:])))

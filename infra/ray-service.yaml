@@ -1,0 +1,60 @@
+# The service, on a cluster of its own, at flowmark-serve-svc:8000. It follows @champion, so promote a model first.
+# Needs the ConfigMap and Secrets of docs/operations.md.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: flowmark
+spec:
+  # The same as serve.yaml, which KubeRay cannot read from a file.
+  serveConfigV2: |
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+      - name: flowmark
+        route_prefix: /
+        import_path: pipelines.service.deployment:build
+        args:
+          model: models:/flowmark@champion
+          allow: [s3://videos/marked]
+          allow_read: [s3://videos/masters]
+          min_replicas: 2
+          max_replicas: 16
+          workers: 2
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token, secretName: flowmark-ray}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: head
+              image: &image flowmark:0.1.0
+              envFrom: &settings
+                - configMapRef: {name: flowmark}
+                - secretRef: {name: flowmark}
+              resources:
+                requests: &head {cpu: "2", memory: 8Gi}
+                limits: *head
+    workerGroupSpecs:
+      # 16 replicas take half of this pool, which leaves the other half to batches.
+      - groupName: cpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            restartPolicy: Never
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *settings
+                resources:
+                  # Uploads wait on the local disk.
+                  requests: &worker {cpu: "8", memory: 24Gi, ephemeral-storage: 200Gi}
+                  limits: *worker

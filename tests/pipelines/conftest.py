@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +7,15 @@ from pipelines.cluster import reread_settings
 from tests.footage import scene, write_video
 from tests.pipelines.processes import free_port
 from tests.pipelines.servers import minio_server, ray_head
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For `-n 2 --dist loadgroup`: no slow fixture is made twice, and no slow file is left to the end."""
+    items.sort(key=lambda item: not item.path.is_relative_to(Path(__file__).parent))
+    on_head = {item.module for item in items if "head" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("head" if item.module in on_head else item.module.__name__))
 
 
 @pytest.fixture(scope="session")

@@ -55,8 +55,14 @@ def run_study(job: StudyJob, model: Model) -> tuple[Result, dict[str, Any]]:
         measured, corpus = choose(job, files)
         trials = [Trial(path, job.seed) for path in measured]
         setup = Setup(trials, model, job.budget, job.seed, corpus, job.autoencoder)
-        settings = {"media": job.media.uri, "corpus": job.corpus and job.corpus.uri, "model": model.fingerprint}
-        settings |= {"seed": job.seed, "autoencoder": job.autoencoder, **asdict(job.budget)}
+        settings = {
+            "media": job.media.uri,
+            "corpus": job.corpus.uri if job.corpus else None,
+            "model": model.fingerprint,
+            "seed": job.seed,
+            "autoencoder": job.autoencoder,
+            **asdict(job.budget),
+        }
         experiment = Experiment()
         run_id = experiment.start_run(f"study {job.name}", settings)
         with experiment.running(run_id):

@@ -111,8 +111,8 @@ def _reconstruction(setup: Setup, model: Model, autoencoder: Autoencoder, suffix
         for side in AUTOENCODER_SIDES:
             small = cv2.resize(rgb, (side, side), interpolation=cv2.INTER_AREA)
             rebuilt = autoencoder(torch.tensor(small, device=setup.model.device).movedim(2, 0)[None] / 255)
-            rebuilt = (255 * rebuilt[0].movedim(0, 2)).round().byte().contiguous().cpu().numpy()
-            before, after = ([av.VideoFrame.from_ndarray(picture)] for picture in (small, rebuilt))
+            rebuilt = (255 * rebuilt[0].movedim(0, 2)).round().byte().cpu().numpy()
+            before, after = ([Picture.from_rgb(picture).frame] for picture in (small, rebuilt))
             yield {"attack": f"resize to {side}{suffix}"} | trial.read(before, model, marker.word)
             figures = trial.read(after, model, marker.word) | {"psnr": metrics.psnr(before, after)}
             yield {"attack": f"autoencoder at {side}{suffix}"} | figures

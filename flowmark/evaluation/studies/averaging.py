@@ -16,7 +16,7 @@ _DETAIL_SIGMA = 2.0
 _LARGEST_CHANGE = 2.0
 _LEVELS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0)
 _PROBE_FRAMES = 2
-_COPY_LEVEL = 2.0
+_COPY_LEVEL = 1.25
 _KEYLESS = Carriers(np.ones((RINGS, SLOTS), np.complex64))
 
 

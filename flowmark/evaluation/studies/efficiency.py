@@ -33,7 +33,7 @@ def run(setup: Setup) -> Result:
         panel.set(xscale="log", ymargin=0.6)
     panels[0].set_xlabel("GFLOPs a frame")
     panels[1].set_xlabel("CPU seconds a second of video")
-    panels[0].legend(["embed", "extract"], frameon=False)
+    panels[0].legend(["embed", "extract"], loc="lower left")
     return Result(rows, plots.drawn(figure))
 
 

@@ -19,7 +19,7 @@ _ENVELOPE_CELLS = 16
 
 
 def run(setup: Setup) -> Result:
-    rows, cells, aspects = [], defaultdict(list), []
+    rows, cells, aspects = [], defaultdict(list), list[float]()
     for trial in progress(setup.trials):
         first, others = _residuals(trial, setup.model)
         rows += [{"changed": name} | _compare(first, other) for name, other in others.items()]

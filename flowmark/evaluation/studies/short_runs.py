@@ -19,7 +19,8 @@ from flowmark.training.samples import Sample, native_clip, random_message, windo
 from flowmark.training.trainer import Trainer
 from flowmark.training.transcoding import Transcoder
 
-_COSTLY_EVERY = 8
+# At compact's own settings, so short a run would hardly call LPIPS, and its mask would stay on everywhere.
+_COSTLY_EVERY, _FIRST_RATE = 8, 8e-3
 _CODEC_REUSE = 16
 _TRAINED_PER_MEASURED = 4
 _MEASURED_TOGETHER = 4
@@ -38,10 +39,11 @@ def shortened(stage: Stage, steps: int) -> Stage:
 
 
 def short_recipe(setup: Setup) -> Recipe:
-    """`compact`, with a third of the budget's steps in each stage."""
+    """`compact`, with half of the budget's steps in stage 1 and a quarter in each of the others."""
     compact = load_recipe("compact")
-    stages = tuple(shortened(stage, (setup.budget.steps + stage.number - 1) // 3) for stage in compact.stages)
-    # At compact's own pace, LPIPS would hardly run at all.
+    (first, *later), quarter = compact.stages, max(setup.budget.steps // 4, 1)
+    first = shortened(replace(first, learning_rate=_FIRST_RATE), setup.budget.steps - 2 * quarter)
+    stages = (first, *(shortened(stage, quarter) for stage in later))
     objective = replace(compact.objective, costly_every=_COSTLY_EVERY)
     return replace(compact, stages=stages, objective=objective, seed=setup.seed)
 
@@ -89,7 +91,7 @@ class ShortRuns:
         transcoder, corpus = Transcoder(trainer.recipe, trainer.stage.number), self._setup.corpus
         while True:
             transcoder.load_snapshot(trainer.snapshot())
-            yield transcoder(corpus[rng.integers(len(corpus))], rng.spawn(1)[0])
+            yield transcoder(corpus[int(rng.integers(len(corpus)))], rng.spawn(1)[0])
 
     def _measure(self, trainer: Trainer) -> Row:
         rng = np.random.default_rng(self._setup.seed)

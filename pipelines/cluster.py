@@ -8,7 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from flowmark.errors import FlowMarkError, InputError
 
@@ -90,11 +92,11 @@ def private_home(folder: Path) -> dict[str, str]:
 
 def reread_settings() -> None:
     """Have Ray take up a private head's environment. It reads that on import, which may have come earlier."""
-    import ray
     from ray._private import ray_constants
+    from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
     ray_constants.ENABLE_RAY_CLUSTER = False
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
@@ -155,3 +157,18 @@ def _quieten() -> None:
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    _hide_deliberate_kills()
+
+
+@cache
+def _hide_deliberate_kills() -> None:
+    """Ray Data ends an endless stream by killing its actors, and Ray reports that as a failure. Others still show."""
+    from ray._private import worker
+
+    show = worker.print_to_stdstream
+
+    def show_others(data: dict[str, Any], ignore_prefix: bool) -> None:
+        if not any("it was killed by `ray.kill`" in line for line in data["lines"]):
+            show(data, ignore_prefix)
+
+    worker.print_to_stdstream = show_others

@@ -10,6 +10,10 @@ spec:
     http_options:
       host: 0.0.0.0
       port: 8000
+    controller_options:
+      runtime_env:
+        env_vars:
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: pipelines.service.proxy:pace
     applications:
       - name: flowmark
         route_prefix: /

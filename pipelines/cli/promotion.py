@@ -65,8 +65,9 @@ def _outcome(decision: "Decision", dry_run: bool) -> Outcome:
     lines = []
     if evidence:
         checks = [asdict(check) | {"passed": check.passed} for check in evidence.checks]
-        data["evidence"] = {"gates": evidence.gates, "checks": checks, "skipped": evidence.skipped}
-        data["evidence"]["caveat"] = evidence.caveat
+        data["evidence"] = {"checks": checks} | {
+            name: getattr(evidence, name) for name in ("gates", "skipped", "caveat")
+        }
         lines = [evidence.table(), "", *(f"Skipped {name}: {reason}" for name, reason in evidence.skipped.items())]
         lines.append("Gates: " + ", ".join(f"{gate} {result}" for gate, result in evidence.gates.items()))
         lines += filter(None, [evidence.caveat])
@@ -80,7 +81,7 @@ def _conclusion(decision: "Decision", dry_run: bool) -> str:
         return f"The champion is {new} already."
     becomes = "would be" if dry_run else "is now"
     sentence = {
-        "refused": f"Refused: {new} does not match {old}. The alias stays as it is.",
+        "refused": f"Refused: {new} falls short of {old}. The alias stays as it is.",
         "promoted": f"Promoted: {new} {becomes} the champion, in place of {old}.",
         "rolled back": f"Rolled back: {new} {becomes} the champion, in place of {old}.",
         "seeded": f"Seeded: the shipped model {becomes} the champion{f', as {new}' if decision.version else ''}.",

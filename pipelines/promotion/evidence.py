@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from flowmark.errors import InputError
 from flowmark.evaluation.comparison import SHORTEST_CLIP, compare
@@ -14,6 +14,9 @@ from flowmark.evaluation.summary import as_markdown, flatten, summarise
 from pipelines.cluster import connect
 from pipelines.storage import Location
 from pipelines.tracking import Experiment
+
+if TYPE_CHECKING:
+    from pipelines.model_files import ModelFiles
 
 USUAL_TRIALS = 4
 ENOUGH_VIDEOS = 8
@@ -88,6 +91,6 @@ def gather(champion: Path, candidate: Path, settings: Settings) -> Evidence:
     return Evidence(settings, trials, skipped, run_checks(trials))
 
 
-def _compare(trial: Trial, models: list[Any], quick: bool) -> Row:
+def _compare(trial: Trial, models: list["ModelFiles"], quick: bool) -> Row:
     champion, candidate = (files.load() for files in models)
     return compare(trial, champion, candidate, quick=quick)

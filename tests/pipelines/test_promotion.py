@@ -131,7 +131,7 @@ def test_seeding_promoting_and_rolling_back_keep_every_move(measured):
 def test_a_first_champion_must_match_the_shipped_model_unless_gates_are_waived(measured, refusal):
     measured.trials = refusal.trials
     version = register(GOLDEN / "model-1")
-    assert "does not match the shipped model" in run(version, "--waive", "compatibility", exit_code=1)
+    assert "falls short of the shipped model" in run(version, "--waive", "compatibility", exit_code=1)
     assert (history().champion, measured.against) == (None, Model().fingerprint)
     run(version, *(f"--waive={gate}" for gate in ("quality", "robustness", "compatibility")))
     assert (history().champion, tags(version)["compatibility"]) == (version, "waived")

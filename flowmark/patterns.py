@@ -20,7 +20,8 @@ class Patterns:
         self._carriers = carriers
         index_share = config.index_share if with_index else 0.0
         self._word = (1 - index_share) ** 0.5 * amplitudes(config.word_spectrum)
-        self._index = 1j * index_share**0.5 * amplitudes(config.index_spectrum)
+        self.index_rms = float(index_share**0.5)
+        self._index = 1j * self.index_rms * amplitudes(config.index_spectrum)
 
     def word(self, word_signs: np.ndarray, emphasis: np.ndarray | float = 1.0) -> np.ndarray:
         """The word and the pilot; `emphasis` scales each slot."""

@@ -21,17 +21,18 @@ CODE, WORD = IndexCode(KEY), Code(KEY).word("0123456789abcdef")
 FOREIGN = -1
 
 
-def judged(shown, strength=9.0, seed=0, original_frames=None, novel=()):
+def judged(shown, strength=9.0, seed=0, original_frames=None, novel=(), echoed=None):
     """`shown` is the index that each frame shows; `strength` is in standard deviations, for all frames or for each."""
     shown = np.array(shown)
     rng = np.random.default_rng(seed)
     amplitude = np.where(shown == FOREIGN, 0, strength)[:, None] / np.sqrt(128)
     chips = (amplitude * CODE.chips(shown) * CODE.cover(WORD) + rng.normal(size=(len(shown), 128))).astype("f4")
+    if echoed is not None:
+        chips += (echoed >= 0)[:, None] * np.float32(0.7) * CODE.chips(echoed) * CODE.cover(WORD)
     novelty = 2.0 * np.diff(shown == FOREIGN, prepend=False)
     novelty[list(novel)] = 2.0
-    notes = FrameNotes(
-        chips, novelty, (np.diff(shown, prepend=-9) == 0) & (shown != FOREIGN), np.zeros(len(shown), bool)
-    )
+    is_copy = (np.diff(shown, prepend=-9) == 0) & (shown != FOREIGN)
+    notes = FrameNotes(chips, novelty, is_copy, np.zeros(len(shown), bool), np.arange(len(shown))[:, None])
     return judge(find_anchors(SequenceDecoder(CODE, WORD, chips, novelty), notes), notes, (), original_frames)
 
 
@@ -50,6 +51,7 @@ def span(start, end, step=1):
         (span(0, 30) + span(50, 80), [("cut", 30, 30)]),
         (span(0, 57) + span(58, 60), [("drop", 57, 57)]),
         ([*span(0, 58), 59], [("drop", 58, 58)]),
+        ([*span(0, 30), 31, *span(50, 80)], [("cut", 30, 31)]),
         (span(12, 60), [("trim_start", 0, 0)]),
         (span(0, 20) + [FOREIGN] * 8 + span(20, 50), [("insert", 20, 28)]),
         ([FOREIGN] * 8 + span(0, 50), [("insert", 0, 8)]),
@@ -83,6 +85,14 @@ def test_a_cut_is_found_though_no_single_frame_can_be_read():
     (edit,) = judged(span(0, 60) + span(700, 760), strength=3).edits
     assert (edit.kind, edit.removed) == ("cut", 640)
     assert abs(edit.start - 60) <= 2
+
+
+def test_a_frame_that_shows_its_neighbours_index_better_than_its_own_is_no_duplicate():
+    shown = np.array([*range(0, 30, 2), 31, 32, *range(34, 60, 2)])
+    echoed = np.where(shown == 31, 32, -1)
+    timeline = judged(shown, np.where(shown == 31, 5, 14), echoed=echoed)
+    assert timeline.indices == shown.tolist()
+    assert not any(edit.added for edit in timeline.edits)
 
 
 def test_an_erased_stretch_is_undetermined_and_gets_no_index():

@@ -4,6 +4,8 @@ import pytest
 
 import flowmark
 from flowmark.evaluation.protocol import VIDEO
+from flowmark.marking.marker import Marker
+from flowmark.media.picture import Picture
 from tests.footage import frames_of, write_video
 
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
@@ -59,6 +61,17 @@ def test_a_cut_is_found_after_a_geometric_edit(name, marked, verify):
     (edit,) = verify([av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb)) for rgb in even]).edits
     assert (edit.kind, edit.removed) == ("cut", 10)
     assert abs(edit.start - 16) <= 1
+
+
+def test_a_slow_fade_is_not_taken_for_made_up_frames(source, key, verify):
+    first, last = (frame.to_ndarray().astype(float) for frame in frames_of(source)[::47])
+    fade = [np.rint(first + (last - first) * n / 23).astype(np.uint8) for n in range(24)]
+    frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in fade]
+    marker = Marker(flowmark.Model(), key, ID)
+    for frame in frames:
+        marker(Picture.from_frame(frame))
+    kept = [n for n in range(24) if n % 5 != 3]
+    assert verify([frames[n] for n in kept]).indices == kept
 
 
 def test_black_frames_are_undetermined(marked, verify):

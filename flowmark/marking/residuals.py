@@ -1,12 +1,12 @@
 """The residual of each frame of one video, for either kind of model."""
 
-import math
 from typing import Protocol
 
 import numpy as np
 
 from flowmark.carriers import GRID, TILE, Carriers, repeat, slot_symbols
 from flowmark.keys import Key
+from flowmark.marking.allowance import STILL, Allowance
 from flowmark.marking.feedback import Feedback
 from flowmark.marking.limiter import Limiter, stretched
 from flowmark.media.picture import Picture, grid_to_rgb
@@ -15,12 +15,8 @@ from flowmark.model.runtime import Model
 from flowmark.patterns import Patterns, message_cover
 from flowmark.reading.geometry import PoseFinder
 
-# Factors on the networks' gain, set to keep the mean PSNR over 50.4 dB in video and 49.1 dB in stills.
-VIDEO_LEVEL, STILL_LEVEL = 1.78, 2.1
-LEAST_INDEX_GAIN = 0.28
 _LEAST_MEAN_GAIN = 0.3
-_USUAL_PIXELS = 1280 * 720
-_USUAL_MOTION = 4.0
+_WORD_EXCESS = 1.35
 _FRAMES_PER_GAIN = 4
 _FRAMES_PER_READING = (12, 48)
 _IN_COLOUR = np.array(POLARITY, np.float32)[:, None, None]
@@ -50,41 +46,43 @@ class KeyedResiduals:
             self._feedback, self._gain_due, self._reading_due = Feedback(slot_symbols(self._word_signs)), 0, 0
         grid = picture.grid()
         self._colour = _IN_COLOUR if picture.has_colour else _IN_GREY
-        # In a small picture the pattern is finer in pixels, and codecs keep less of it.
-        smallness = _USUAL_PIXELS / (picture.frame.width * picture.frame.height)
-        self._least_index_gain = LEAST_INDEX_GAIN * float(np.clip(smallness**0.3, 0.8, 1.5))
-        # In a large, calm picture the index reads easily, and would cost most of the bitrate.
-        self._index_level = float(np.clip((motion / _USUAL_MOTION) ** 0.25, min(max(smallness, 0.6), 1), 1.1))
+        self._allowance = (
+            STILL if self._still else Allowance.of_video(picture.frame.width * picture.frame.height, motion)
+        )
         cost = float(np.square(grid_to_rgb(picture.frame.colorspace) @ self._colour.ravel()).mean())
-        limiter = Limiter(picture, grid[0], cost / self._strength**2, math.inf if self._still else motion)
+        limiter = Limiter(picture, grid[0], cost / self._strength**2, self._allowance)
         if frames_into_shot >= self._gain_due:
             self._gain_due = frames_into_shot + _FRAMES_PER_GAIN
-            self._plan(grid)
-        self._limit(limiter, chips)
+            self._plan(grid, limiter)
+        self._limit(limiter)
         if frames_into_shot >= self._reading_due:
             self._reading_due = frames_into_shot + int(np.clip(frames_into_shot, *_FRAMES_PER_READING))
             evidence = self._model.decode((grid + np.rint(self.residual(chips)))[None]).evidence[0]
             self._feedback.update(self._finder.margins(evidence, np.zeros(2)), self._strength)
             # Later readings change little, and can wait for the next look.
             if new_shot:
-                self._plan(grid)
-                self._limit(limiter, chips)
+                self._plan(grid, limiter)
+                self._limit(limiter)
 
     def residual(self, chips: np.ndarray) -> np.ndarray:
         return self._colour * (self._word_part + _under(self._index_gain, self._patterns.index(chips)))
 
-    def _plan(self, grid: np.ndarray) -> None:
+    def _plan(self, grid: np.ndarray, limiter: Limiter) -> None:
         word_pattern = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
         gain = self._model.embed(grid[None], word_pattern[None, None]).output[0, 0]
         # The networks give little to flat or black areas, but a picture may have nothing else.
         gain = np.sqrt(gain * gain + max(_LEAST_MEAN_GAIN**2 - np.mean(gain * gain), 0))
-        level = np.float32(self._strength * self._feedback.strength)
-        self._planned_word_part = stretched(gain * level * (STILL_LEVEL if self._still else VIDEO_LEVEL)) * word_pattern
-        # An encoder skips changes below some size wherever they are, so the index has a floor.
-        self._planned_index_gain = stretched(level * self._index_level * np.maximum(gain, self._least_index_gain))
+        level, allowance = np.float32(self._strength * self._feedback.strength), self._allowance
+        word_gain = gain * level * allowance.word_level
+        if not self._still:
+            # The limiter shrinks word and index alike, so a word far over the limit would crowd the index out.
+            word_gain = np.minimum(word_gain, _WORD_EXCESS * limiter.highest_rms)
+        self._planned_word_part = stretched(word_gain) * word_pattern
+        index_gain = level * allowance.index_level * np.maximum(gain, allowance.least_index_gain)
+        self._planned_index_gain = stretched(index_gain)
 
-    def _limit(self, limiter: Limiter, chips: np.ndarray) -> None:
-        scale = limiter.scale(self._planned_word_part + _under(self._planned_index_gain, self._patterns.index(chips)))
+    def _limit(self, limiter: Limiter) -> None:
+        scale = limiter.scale(self._planned_word_part, self._planned_index_gain * self._patterns.index_rms)
         self._word_part, self._index_gain = self._planned_word_part * scale, self._planned_index_gain * scale
 
 

@@ -1,29 +1,21 @@
-"""Which parts of the likeliest sequence are beyond doubt. Only those may ever support a claim of an edit.
+"""Each frame's index, where it is beyond doubt."""
 
-Besides noise, the danger is echoes: a codec builds a frame from those around it, so in an untouched video a frame can
-show a neighbour's index, clearly. An echo never moves an index away from its own frame, and never lasts.
-"""
-
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import combinations, groupby, pairwise
 
 import numpy as np
 
-from flowmark.frame_index import INDEX_PERIOD
+from flowmark.carriers import INDEX_CHIPS
 from flowmark.timeline.chips import FrameNotes
 from flowmark.timeline.exchanges import exchanged_pairs
-from flowmark.timeline.sequence import FOREIGN, SequenceDecoder, log_odds, wrapped
+from flowmark.timeline.gaps import Placing, at_home, in_order
+from flowmark.timeline.runs import FAINT_AGREEMENT, Run, expected_indices, is_edited_all_over, likely_runs, proved_runs
+from flowmark.timeline.sequence import SequenceDecoder
 
 UNKNOWN = -1
 STRANGE_NOVELTY = 1.2
-_EDIT_PRICE, _PRICE_AMONG_EDITS = 7.0, 3.0
-_RUN_LOG_ODDS, _LOG_ODDS_AMONG_EDITS = 15.0, 2.0
-_FIRM_LOG_ODDS, _END_LOG_ODDS = 7.0, 11.0
-_MANY_EDITS = 0.04
-_SURE_AGREEMENT, _FAINT_AGREEMENT, _HINT_AGREEMENT = 3.5, 2.5, 1.5
-_FEW_FRAMES = 10
-_CODEC_REACH = 32
-_DRIFT_STEPS = 4
+_SURE_AGREEMENT, _PLAIN_AGREEMENT = 3.5, 7.3
+_ECHO_REACH = 3
 
 
 @dataclass(frozen=True)
@@ -34,163 +26,64 @@ class Anchors:
     """With that index; 0 where there is none."""
 
 
-@dataclass(frozen=True)
-class _Run:
-    frames: np.ndarray
-    indices: np.ndarray
-    firm: bool
-    """Several of its frames speak for it."""
-
-    @property
-    def offset(self) -> int:
-        return int(self.indices[-1] - self.frames[-1])
-
-
 def find_anchors(decoder: SequenceDecoder, notes: FrameNotes) -> Anchors:
-    runs = _without_passing_echoes(_supported(decoder, _EDIT_PRICE, _RUN_LOG_ODDS), decoder.frames)
-    expected = _expected(runs, decoder.frames)
-    if sum(a.offset != b.offset for a, b in pairwise(runs)) >= max(3, _MANY_EDITS * decoder.frames):
-        # The file is proved to be edited all over, so one more edit needs less proof.
-        runs = _supported(decoder, _PRICE_AMONG_EDITS, _LOG_ODDS_AMONG_EDITS)
-    indices, agreement = np.full(decoder.frames, UNKNOWN), np.zeros(decoder.frames, np.float32)
-    for run in runs:
-        agreements = decoder.agreement(run.frames, run.indices)
-        # A faint frame takes its index from the run only if it looks like a frame of the run that shows its own.
-        shots = np.split(
-            np.arange(len(run.frames)), np.flatnonzero(notes.novelty[run.frames[1:]] > STRANGE_NOVELTY) + 1
-        )
-        for shot in shots:
-            combined = max(agreements[shot].sum() / np.sqrt(len(shot)), agreements[shot].max() - np.log10(len(shot)))
-            if combined >= (_SURE_AGREEMENT if len(shots) > 1 else _FAINT_AGREEMENT):
-                shot = shot[run.indices[shot] >= 0]
-                indices[run.frames[shot]], agreement[run.frames[shot]] = run.indices[shot], agreements[shot]
+    """Most of the noise in a faint frame is its neighbours' indices. Once they are known, it is read without them."""
+    first = _read(decoder, notes)
+    faint = np.flatnonzero(first.agreement < _PLAIN_AGREEMENT)
+    sure = np.where(first.agreement >= _SURE_AGREEMENT, first.indices, UNKNOWN)
+    # A model whose message has room for only 16 chips has none to spare.
+    if not len(faint) or sure.max() == UNKNOWN or notes.chips.shape[1] < INDEX_CHIPS:
+        return first
+    nearby = np.clip(faint[:, None] + np.arange(-_ECHO_REACH, _ECHO_REACH + 1), 0, decoder.frames - 1)
+    others = sure[np.hstack([notes.compared[faint], nearby])]
+    decoder.cancel(faint, np.where(others == first.indices[faint, None], UNKNOWN, others))
+    return _read(decoder, notes)
 
+
+def _read(decoder: SequenceDecoder, notes: FrameNotes) -> Anchors:
+    runs = proved_runs(decoder)
+    expected, among_edits = expected_indices(runs, decoder.frames), is_edited_all_over(runs, decoder.frames)
+    if among_edits:
+        runs = likely_runs(decoder)
+    indices, agreement = np.full(decoder.frames, UNKNOWN), np.zeros(decoder.frames, np.float32)
+
+    def place(placings: Iterable[Placing]) -> None:
+        for frames, found in list(placings):
+            indices[frames], agreement[frames] = found, decoder.agreement(frames, found)
+
+    place(placing for run in runs for placing in _shown_parts(decoder, run, notes.novelty))
+    _forget_false_repeats(indices, agreement, notes.is_copy)
     strays = np.flatnonzero(((agreement < _SURE_AGREEMENT) | (indices != expected)) & (expected >= 0))
-    for pair in map(np.array, exchanged_pairs(decoder, strays, expected, agreement)):
-        indices[pair] = expected[pair[::-1]]
-        agreement[pair] = decoder.agreement(pair, indices[pair])
-    false = _false_repeats(indices, agreement, notes.is_blend)
-    indices[false], agreement[false] = UNKNOWN, 0
-    _place_among_drops(decoder, indices, agreement, notes)
+    place((pair, expected[pair[::-1]]) for pair in map(np.array, exchanged_pairs(decoder, strays, expected, agreement)))
+    _forget_false_repeats(indices, agreement, notes.is_copy)
+    if (indices != np.arange(decoder.frames))[indices != UNKNOWN].any():
+        suspect = notes.is_blend | (notes.novelty > STRANGE_NOVELTY)
+        if among_edits:
+            place(in_order(decoder, indices, agreement > _PLAIN_AGREEMENT, suspect))
+        place(in_order(decoder, indices, indices != UNKNOWN, suspect))
+        place([at_home(decoder, indices, expected)])
     return Anchors(indices, agreement)
 
 
-def _place_among_drops(decoder: SequenceDecoder, indices: np.ndarray, agreement: np.ndarray, notes: FrameNotes) -> None:
-    """Where some of a few frames are surely gone, those that are left need little evidence to say which they are."""
-    known = np.flatnonzero(indices != UNKNOWN)
-    for before, after in zip(known[:-1][np.diff(known) > 1], known[1:][np.diff(known) > 1], strict=True):
-        frames, choices = np.arange(before + 1, after), range(indices[before] + 1, indices[after])
-        if len(frames) < len(choices) <= _FEW_FRAMES and not notes.is_blend[frames].any():
-            options = np.array(list(combinations(choices, len(frames))))
-            agreements = decoder.agreement(frames, options)
-            best = agreements.sum(1).argmax()
-            needed = np.where(notes.novelty[frames] > STRANGE_NOVELTY, _SURE_AGREEMENT, _HINT_AGREEMENT)
-            sure = agreements[best] > needed
-            indices[frames[sure]], agreement[frames[sure]] = options[best, sure], agreements[best, sure]
+def _shown_parts(decoder: SequenceDecoder, run: Run, novelty: np.ndarray) -> Iterator[Placing]:
+    """A faint frame takes its index from the run only if it looks like a frame of the run that shows its own."""
+    agreements = decoder.agreement(run.frames, run.indices)
+    shots = np.split(np.arange(len(run.frames)), np.flatnonzero(novelty[run.frames[1:]] > STRANGE_NOVELTY) + 1)
+    for shot in shots:
+        combined = max(agreements[shot].sum() / np.sqrt(len(shot)), agreements[shot].max() - np.log10(len(shot)))
+        if combined >= (_SURE_AGREEMENT if len(shots) > 1 else FAINT_AGREEMENT):
+            shot = shot[run.indices[shot] >= 0]
+            yield run.frames[shot], run.indices[shot]
 
 
-def _false_repeats(indices: np.ndarray, agreement: np.ndarray, is_blend: np.ndarray) -> np.ndarray:
-    """Frames outside any run that are blends, or show an index which another shows far better."""
+def _forget_false_repeats(indices: np.ndarray, agreement: np.ndarray, is_copy: np.ndarray) -> None:
+    """Frames outside any run that show an index which another shows better, and do not look like a copy of it."""
     _, groups = np.unique(indices, return_inverse=True)
     best = np.zeros(len(indices), np.float32)
     np.maximum.at(best, groups, agreement)
     steps = np.abs(np.diff(indices, prepend=-3, append=-3)) == 1
     in_run = steps[:-1] & steps[1:]
-    return ~in_run & (is_blend | (agreement < 0.65 * best[groups]))
-
-
-def _expected(runs: list[_Run], frames: int) -> np.ndarray:
-    """Each frame's index if the last firm run before it had gone on."""
-    offsets = np.zeros(frames, int)
-    firm = [run for run in runs if run.firm]
-    for run, end in zip(firm, [*(run.frames[0] for run in firm[1:]), frames], strict=False):
-        offsets[run.frames[0] : end] = run.offset
-    return np.arange(frames) + offsets
-
-
-def _supported(decoder: SequenceDecoder, price: float, needed: float) -> list[_Run]:
-    """The path's runs. One that does not prove its jump is read as if there had been none."""
-    path = _without_echoes_at_joins(decoder, decoder.path(price))
-    runs, offset, firm_offset = [], 0, 0
-    for frames in _split_into_runs(path):
-        first = frames[0] + offset + int(wrapped(path[frames[0]] - frames[0] - offset))
-        steps = wrapped(np.diff(path[frames], prepend=path[frames[0]]))
-        indices = first + INDEX_PERIOD * (first < -len(frames)) + np.cumsum(steps)
-        odds = _odds_beyond_echoes(decoder, frames, indices, firm_offset)
-        jump = int(np.abs(indices - frames - offset).max())
-        # Only a few indices lie just past the file's end, and none of them can be an echo.
-        just_past_the_end = 0 <= indices[-1] - offset - decoder.frames < 3 and jump <= 3
-        if jump and _support(odds) < (
-            min(needed, _END_LOG_ODDS) if just_past_the_end else needed + 1.5 * np.log1p(jump)
-        ):
-            indices = frames + firm_offset
-            odds = log_odds(decoder.agreement(frames, indices))
-            if _support(odds) < _FIRM_LOG_ODDS:
-                continue
-        firm = len(frames) > 2 and _support(np.delete(odds, odds.argmax())) >= _FIRM_LOG_ODDS
-        runs.append(run := _Run(frames, indices, firm))
-        offset, firm_offset = run.offset, run.offset if firm else firm_offset
-    return runs
-
-
-def _without_echoes_at_joins(decoder: SequenceDecoder, path: np.ndarray) -> np.ndarray:
-    """Beside a cut, a frame may echo one that is gone. If it also shows the index that continues a run, take that."""
-    runs = _split_into_runs(path)
-    for before, run, after in zip(runs, runs[1:], runs[2:], strict=False):
-        if len(run) == 1:
-            options = np.array([path[r[0]] + run[0] - r[0] for r in (before, after) if len(r) > 2], int)
-            agreements = decoder.agreement(int(run[0]), options)
-            if len(options) and agreements.max() > _FAINT_AGREEMENT:
-                path[run] = options[agreements.argmax()] % INDEX_PERIOD
-    return path
-
-
-def _support(odds: np.ndarray) -> float:
-    """The best stretch: erased frames elsewhere in a run say nothing against it."""
-    totals = np.concatenate([[0], np.cumsum(odds)])
-    return float((totals - np.minimum.accumulate(totals)).max())
-
-
-def _odds_beyond_echoes(decoder: SequenceDecoder, frames: np.ndarray, indices: np.ndarray, offset: int) -> np.ndarray:
-    """Each frame's log odds for `indices`, less whatever an unbroken video at `offset` would explain."""
-    agreements = decoder.agreement(frames, indices)
-    homes = indices - offset
-    displaced = homes != frames
-    inside = (homes >= 0) & (homes < decoder.frames)
-    at_home = inside * decoder.agreement(np.where(inside, homes, 0), indices)
-    echoes = displaced & (at_home > np.maximum(_FAINT_AGREEMENT, 0.4 * agreements))
-    unbroken = np.maximum(log_odds(decoder.agreement(frames, frames + offset)), 0)
-    return np.where(echoes, 0, log_odds(agreements)) - displaced * unbroken
-
-
-def _split_into_runs(path: np.ndarray) -> list[np.ndarray]:
-    """Stretches of frames whose index rises by one each frame, or falls by one."""
-    steps = np.where((path[1:] == FOREIGN) | (path[:-1] == FOREIGN), 0, wrapped(np.diff(path)))
-    joined = np.abs(steps) == 1
-    joined[1:] &= ~(joined[:-1] & (steps[1:] != steps[:-1]))
-    return [run for run in np.split(np.arange(len(path)), np.flatnonzero(~joined) + 1) if path[run[0]] != FOREIGN]
-
-
-def _without_passing_echoes(runs: list[_Run], frames: int) -> list[_Run]:
-    """Drop displaced runs that are not firm, unless the displacement lasts or is one that no codec makes."""
-    shown = np.full(frames, UNKNOWN)
-    for run in runs:
-        shown[run.frames] = run.indices
-    groups = [(firm, list(group)) for firm, group in groupby(runs, lambda run: run.firm)]
-    kept: list[_Run] = []
-    for position, (firm, group) in enumerate(groups):
-        before = groups[position - 1][1][-1].offset if position else 0
-        after = groups[position + 1][1][0].offset if position + 1 < len(groups) else None
-        drift = np.diff([before, *(run.offset for run in group)])
-        drifts = max((drift > 0).sum(), (drift < 0).sum()) >= _DRIFT_STEPS and (drift.min() >= 0 or drift.max() <= 0)
-        lasts = after != before if after is not None else drifts and len({int(run.indices[-1]) for run in group}) > 3
-        kept += [run for run in group if firm or lasts or _is_no_echo(run, before, shown)]
-    return kept
-
-
-def _is_no_echo(run: _Run, offset: int, shown: np.ndarray) -> bool:
-    """It is in its place, or too far ahead of it, or has changed places with another frame."""
-    return run.indices[-1] - offset >= len(shown) or all(
-        home == frame or home >= min(len(shown), frame + _CODEC_REACH) or (home >= 0 and shown[home] == frame + offset)
-        for frame, home in zip(run.frames, run.indices - offset, strict=True)
-    )
+    repeats = np.append(is_copy & (np.diff(indices, prepend=-3) == 0), False)
+    needed = np.where(repeats[:-1] | repeats[1:], 0.65, np.where(agreement > _PLAIN_AGREEMENT, 0.9, 1)) * best[groups]
+    false = ~in_run & (agreement < needed)
+    indices[false], agreement[false] = UNKNOWN, 0

@@ -20,8 +20,11 @@ _REACH = 128
 _KEPT = 2 * _REACH + 1
 _SIDE = GRID // 2  # The index lies low enough in frequency for half the grid.
 _THUMBNAIL = 32
-_COMPARED = 4
-_DIFFERENCE_FLOOR, _PICTURE_FLOOR = 0.15, 0.45
+_DIFFERENCE_WEIGHTS, _PICTURE_WEIGHT = (1.0, 0.8, 0.4), 0.4
+_COMPARED = len(_DIFFERENCE_WEIGHTS)
+_DIFFERENCE_FLOOR, _PICTURE_FLOOR = 0.25, 0.45
+# Codecs skip small changes of colour before those of brightness.
+_PLANE_WEIGHTS = np.array([1, 0.45, 0.45], np.float32)
 _COPY_RATIO = 0.12
 _BLEND_RATIO = 0.08
 _USUAL_WINDOW = 25
@@ -36,7 +39,9 @@ class FrameNotes:
     is_copy: np.ndarray
     """Whether it barely differs from the one before, where frames usually do."""
     is_blend: np.ndarray
-    """Whether it is little more than a mix of the frames before and after."""
+    """Whether it looks like a mix of the frames before and after, as frames in a slow movement do too."""
+    compared: np.ndarray
+    """[frames, 3]: the frames whose differences gave the chips, or the frame itself for want of others."""
 
 
 class ChipReader:
@@ -50,6 +55,7 @@ class ChipReader:
         self._blends = np.zeros(_KEPT, bool)
         self._added = 0
         self._chips, self._is_blend, self._change, self._nearest = array("b"), array("b"), array("f"), array("f")
+        self._compared = array("i")
 
     def add(self, grid: np.ndarray, correction: Correction) -> None:
         if not self._reader.model.config.keyed:
@@ -75,12 +81,9 @@ class ChipReader:
         is_copy = change < 0.3 * usual
         is_copy[0] = False
         chips = np.frombuffer(self._chips, np.int8).reshape(len(change), -1)
-        # A slow, smooth movement looks like blends too, but of many frames in a row.
-        flags = np.array(self._is_blend, np.uint8)[:, None]
-        is_blend = (flags > cv2.morphologyEx(flags, cv2.MORPH_OPEN, np.ones((5, 1), np.uint8)))[:, 0]
-        # A blend shows the indices of two frames, and has neither.
-        chips[is_blend] = 0
-        return FrameNotes(chips, novelty, is_copy, is_blend)
+        return FrameNotes(
+            chips, novelty, is_copy, np.array(self._is_blend, bool), np.array(self._compared).reshape(-1, _COMPARED)
+        )
 
     def _read_next(self) -> None:
         frame = len(self._change)
@@ -91,15 +94,29 @@ class ChipReader:
         self._change.append(distances[(frame - 1) % _KEPT] if frame else 0)
         self._nearest.append(distances[likest[0]] if len(likest) else 0)
         self._is_blend.append(bool(self._blends[place]))
-        if self._reader.model.config.keyed:
-            evidence = _whitened(detail, _PICTURE_FLOOR)
-            for other in likest:
-                evidence += _whitened(detail - self._details[other], _DIFFERENCE_FLOOR)
-            tile = evidence.reshape(-1, TILE // 2, _SIDE).sum(0).reshape(TILE // 2, -1, TILE // 2).sum(1)
-            self._note(self._finder.slots(tile.repeat(2, 0).repeat(2, 1), self._shifts[place]).imag)
+        others = self._added - 1 - (self._added - 1 - likest) % _KEPT
+        self._compared.extend([*others.tolist(), *[frame] * (_COMPARED - len(others))])
+        if not self._reader.model.config.keyed:
+            return
+        if self._blends[place]:
+            # A true blend shows the indices of two frames, and has neither. Only what it adds to them counts.
+            before, after = self._details[place - 1], self._details[(place + 1) % _KEPT]
+            share, _ = _as_blend(before, detail, after)
+            evidence = _whitened(detail - cv2.addWeighted(before, 1 - share, after, share, 0), _DIFFERENCE_FLOOR)
+        else:
+            evidence = _PICTURE_WEIGHT * _whitened(detail, _PICTURE_FLOOR)
+            for other, weight in zip(likest, _DIFFERENCE_WEIGHTS, strict=False):
+                cv2.scaleAdd(_whitened(detail - self._details[other], _DIFFERENCE_FLOOR), weight, evidence, evidence)
+        rows = (_PLANE_WEIGHTS @ evidence.reshape(3, -1)).reshape(-1, TILE // 2, _SIDE).sum(0)
+        tile = rows.reshape(TILE // 2, -1, TILE // 2).sum(1)
+        self._note(self._finder.slots(tile.repeat(2, 0).repeat(2, 1), self._shifts[place]).imag)
 
     def _note(self, chips: np.ndarray) -> None:
-        self._chips.frombytes(np.rint(127 * chips / (np.abs(chips).max() + 1e-12)).astype(np.int8).tobytes())
+        self._chips.frombytes(as_bytes(chips).tobytes())
+
+
+def as_bytes(chips: np.ndarray) -> np.ndarray:
+    return np.rint(127 * chips / (np.abs(chips).max(-1, keepdims=True) + 1e-12)).astype(np.int8)
 
 
 def _likest(distances: np.ndarray, own: int, blends: np.ndarray) -> np.ndarray:
@@ -108,19 +125,25 @@ def _likest(distances: np.ndarray, own: int, blends: np.ndarray) -> np.ndarray:
     order = order[(order != own) & ~blends[order]]
     if not len(order):
         return order
-    least = _COPY_RATIO * min(distances[order[: 2 * _COMPARED][-1]], 3.0)
+    least = _COPY_RATIO * min(distances[order[:8][-1]], 3.0)
     return order[distances[order] >= least][:_COMPARED]
 
 
-def _is_blend(before: np.ndarray, frame: np.ndarray, after: np.ndarray) -> bool:
+def _as_blend(before: np.ndarray, frame: np.ndarray, after: np.ndarray) -> tuple[float, float]:
+    """The share of `after` in the mix most like `frame`, and what that leaves, over the whole change."""
     whole, first, second = (
         cv2.norm(a, b, cv2.NORM_L2SQR) for a, b in ((before, after), (before, frame), (frame, after))
     )
     share = (first - second + whole) / (2 * whole + 1e-9)
-    return 0.15 < share < 0.85 and first - share * share * whole < _BLEND_RATIO * whole
+    return share, first / (whole + 1e-9) - share * share
+
+
+def _is_blend(before: np.ndarray, frame: np.ndarray, after: np.ndarray) -> bool:
+    share, left = _as_blend(before, frame, after)
+    return 0.15 < share < 0.85 and left < _BLEND_RATIO
 
 
 def _whitened(detail: np.ndarray, floor: float) -> np.ndarray:
-    variance = cv2.blur(detail * detail, (3, 3))
+    variance = cv2.blur(detail * detail, (5, 5))
     variance += floor
     return np.divide(detail, variance, out=variance)

@@ -60,7 +60,7 @@ def name_edits(indices: np.ndarray, notes: FrameNotes, original_frames: int | No
         if not in_step and high > low:
             missing = high - low - 1 - int(np.diff(np.searchsorted(elsewhere, [low + 1, high]))[0])
             edits += _count_change(frames[indices[frames] == UNKNOWN], missing, (before, after), low + 1, notes)
-    return _merge_trains(sorted(edits, key=lambda edit: (edit.start, edit.end)))
+    return _merge_trains(_merge_frayed_cuts(sorted(edits, key=lambda edit: (edit.start, edit.end))))
 
 
 def _backbone(indices: np.ndarray) -> np.ndarray:
@@ -120,6 +120,18 @@ def _count_change(
         else:
             kind = "trim_end" if after == len(notes.novelty) else "drop" if removed <= _LONGEST_DROP else "cut"
             yield Edit(kind, start, end, removed=removed, source_start=first_missing)
+
+
+def _merge_frayed_cuts(edits: list[Edit]) -> list[Edit]:
+    """The frame beside a cut may show only the index of one that is gone, which looks like a drop of its own."""
+    merged = edits[:1]
+    for edit in edits[1:]:
+        last = merged[-1]
+        if {last.kind, edit.kind} == {"drop", "cut"} and edit.start - last.end <= 1:
+            merged[-1] = replace(last, kind="cut", end=edit.end, removed=last.removed + edit.removed)
+        else:
+            merged.append(edit)
+    return merged
 
 
 def _merge_trains(edits: list[Edit]) -> list[Edit]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowmark.frame_index import INDEX_PERIOD, IndexCode
+from flowmark.timeline.chips import as_bytes
 
 FOREIGN = -1
 _AMPLITUDES = np.array([0, 1, 2, 3, 5, 7, 9, 11.0])
@@ -42,7 +43,7 @@ class SequenceDecoder:
     """`chips` [frames, chips] are as read. `novelty` is how unlike the frame before each one looks, 0 if usual."""
 
     def __init__(self, code: IndexCode, word: np.ndarray, chips: np.ndarray, novelty: np.ndarray) -> None:
-        self._code, self._chips, self._novelty = code, chips, novelty
+        self._code, self._chips, self._novelty = code, chips.copy(), novelty
         self.frames = len(chips)
         self._cover = code.cover(word)[: chips.shape[1]]
         self._seeds = list(self._find_seeds())
@@ -58,6 +59,16 @@ class SequenceDecoder:
     def cross_agreement(self, frames: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Of every frame with every index."""
         return self._unit_chips(frames) @ self._codewords(indices).T
+
+    def cancel(self, frames: np.ndarray, indices: np.ndarray) -> None:
+        """Take from each frame's chips whatever looks like its `indices` [frames, N]; a negative one is none."""
+        for part in np.array_split(np.arange(len(frames)), 1 + len(frames) // _LONG_RUN):
+            others = self._codewords(indices[part]) * self._cover * (indices[part, :, None] >= 0)
+            chips = self._chips[frames[part], :, None].astype(np.float32)
+            # The ridge allows for an index that is named twice.
+            overlaps = others @ others.mT + np.eye(indices.shape[1], dtype=np.float32)
+            chips = (chips - others.mT @ np.linalg.solve(overlaps, others @ chips))[..., 0]
+            self._chips[frames[part]] = as_bytes(chips)
 
     def path(self, edit_price: float) -> np.ndarray:
         """An index or FOREIGN for each frame, by beam search. A foreign frame remembers the index before it."""

@@ -51,9 +51,10 @@ def _add_train(commands: Subparsers) -> None:
     recipes.add_argument("--preset", choices=PRESETS, help="default: compact [FLOWMARK_PRESET]")
     recipes.add_argument("--recipe", metavar="FILE", help="a recipe as JSON [FLOWMARK_RECIPE]")
     parser.add_argument(
-        "--stage", type=int, choices=(1, 2, 3), action="append", help="only this stage; may be repeated"
+        "--stage", type=int, choices=(1, 2, 3, 4), action="append", help="only this stage; may be repeated"
     )
-    parser.add_argument("--init", metavar="FOLDER", help="a checkpoint whose weights the first stage run starts from")
+    parser.add_argument("--init", metavar="FOLDER", help="a checkpoint or model that the first stage run starts from")
+    setting("--autoencoder", "add stage 4, against this one: a name on Hugging Face, or a folder", metavar="NAME")
     setting("--run", "name of the run (default: the recipe's)", metavar="NAME")
     setting("--storage", "folder or s3:// prefix of all runs (default: ~/.local/share/flowmark/runs)", metavar="URI")
     setting("--device", "auto, cpu or cuda (default: auto)")
@@ -76,12 +77,14 @@ def _train(args: argparse.Namespace) -> Outcome:
         )
     from_environment = os.environ.get("FLOWMARK_RECIPE") or os.environ.get("FLOWMARK_PRESET")
     recipe = load_recipe(args.recipe or args.preset or from_environment or "compact")
+    if args.autoencoder:
+        recipe = recipe.against(args.autoencoder)
     job = TrainingJob(
         corpus=Location.parse(args.corpus),
         recipe=recipe,
         storage=Location.parse(args.storage or data_folder() / "runs"),
         name=args.run or recipe.name,
-        stages=tuple(sorted(set(args.stage or (1, 2, 3)))),
+        stages=tuple(sorted(set(args.stage or [stage.number for stage in recipe.stages]))),
         init=Location.parse(args.init) if args.init else None,
         request=Request(args.workers, args.device or "auto", args.cpus_per_worker, args.data_workers),
     )

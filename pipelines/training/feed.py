@@ -36,7 +36,7 @@ class Feeder:
         if stage.uses_codecs:
             from flowmark.training.transcoding import Transcoder  # Imports torch.
 
-            self._transcoder = Transcoder(recipe)
+            self._transcoder = Transcoder(recipe, stage.number)
             self._snapshot_step = -1
             self._make = self._transcode
 

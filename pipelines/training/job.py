@@ -20,6 +20,8 @@ class TrainingJob:
     request: Request = field(default_factory=Request)
 
     def __post_init__(self) -> None:
+        if self.stages[-1] > len(self.recipe.stages):
+            raise InputError("Stage 4 trains against an autoencoder: name one with --autoencoder.")
         if not self.corpus.is_folder():
             raise InputError(f"The corpus {self.corpus} is not a folder. Give shards, or a folder of media.")
         if self.init and not self.init.is_folder():

@@ -12,6 +12,7 @@ from pipelines.cli import main
     ("arguments", "message"),
     [
         ("train --stage 3", "set FLOWMARK_CORPUS"),
+        ("train . --stage 4", "name one with --autoencoder"),
         ("train missing", "is not a folder"),
         ("train . --init missing", "Give the folder of a checkpoint"),
         ("train . --run ../elsewhere", "letters, digits"),

@@ -59,7 +59,7 @@ def measure_files(
     trials = [{"file": name, "seed": seed} for name in names for seed in seeds]
     results = ray.data.from_items(trials, override_num_blocks=len(trials)).map(
         partial(_run_trial, media=media, work=work),
-        compute=ray.data.TaskPoolStrategy(size=cluster.cores if cluster.embedded else None),
+        compute=ray.data.TaskPoolStrategy(size=min(cluster.cores, len(trials)) if cluster.embedded else None),
     )
     rows = [json.loads(row["json"]) for row in tqdm(results.iter_rows(), "Evaluating", len(trials), unit="trial")]
     skipped = {row["file"]: row["skipped"] for row in rows if "skipped" in row}

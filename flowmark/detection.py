@@ -4,16 +4,13 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from flowmark.errors import DamagedMediaError
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.media.picture import Picture
-from flowmark.media.reader import header_frame_count, read_pictures, sample_pictures, video_tracks
+from flowmark.media.reader import header_frame_count, read_pictures, sample_grids, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.payload import Code, KnownIds, parse_id, word_text
 from flowmark.reading.identify import Identifier
@@ -77,11 +74,10 @@ def new_identifier(key: Key, expect: str | None = None, known: Sequence[str] | K
 def glance(path: Path, track: int, reader: Reader, identifier: Identifier) -> Detection | None:
     """The ID, if a few frames spread over the file all plainly carry the same one."""
     try:
-        with closing(sample_pictures(path, _GLANCE_PLACES, 1, track)) as runs:
-            grids = [picture.grid() for run in runs for picture in run]
+        grids = sample_grids(path, _GLANCE_PLACES, track)
     except DamagedMediaError:
         return None
-    soft = reader.read(np.stack(grids), Correction()).soft
+    soft = reader.read(grids, Correction()).soft
     proof = identifier.test(soft.sum(0), part=True)
     if proof is None or proof.agreement(soft).min() < _SURE_AGREEMENT:
         return None

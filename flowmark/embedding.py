@@ -13,7 +13,7 @@ from flowmark.errors import UnreadableMarkError
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media.picture import Picture
-from flowmark.media.reader import is_still, read_pictures, sample_pictures, video_tracks
+from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
 from flowmark.media.rewrite import Encoding, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.payload import ID_DIGITS, Code, KnownIds, new_id, parse_id, signs, word_text
@@ -135,8 +135,7 @@ class _Job:
 
 
 def _spread_grids(path: Path, track: int | None) -> np.ndarray:
-    with closing(sample_pictures(path, _READ_BACK_PLACES, 1, track)) as runs:
-        return np.stack([picture.grid() for run in runs for picture in run])
+    return sample_grids(path, _READ_BACK_PLACES, track)
 
 
 def _opening_grids(path: Path, track: int | None) -> np.ndarray:

@@ -18,15 +18,15 @@ from flowmark.payload import WORD_BITS
 from flowmark.verification import verify_pictures
 
 SHORTEST_CLIP = 16
-_DEFAULT_CRF = 18
 _EDITED_SHARE = 0.15
 
 
-def gives_numbers(model: Model) -> bool:
-    """False for weights that have diverged, with which nothing can be measured."""
+def try_out(model: Model) -> None:
+    """Run both networks once, so that weights which have diverged are refused before any work."""
     grid = np.random.default_rng(0).uniform(64, 192, (1, 3, GRID, GRID)).astype(np.float32)
     message = nominal_message(model, Key.generate(), np.ones(WORD_BITS, np.uint8))
-    return all(np.isfinite(output).all() for output in (*model.embed(grid, message[None]), *model.decode(grid)))
+    model.embed(grid, message[None])
+    model.decode(grid)
 
 
 def compare(trial: Trial, champion: Model, candidate: Model, *, quick: bool = False) -> Row:
@@ -53,7 +53,7 @@ def _read_order(trial: Trial, marked: Frames, *readers: Model) -> list[list[Row]
     """For each reader, how well it verifies `embed`'s default output: as it is, and with frames dropped and swapped."""
     if len(marked) < SHORTEST_CLIP:
         return [[] for _ in readers]
-    output, rng = round_trip(marked, "h264", _DEFAULT_CRF).frames, np.random.default_rng(trial.seed)
+    output, rng = round_trip(marked, "h264", temporal.DEFAULT_CRF).frames, np.random.default_rng(trial.seed)
     kept = temporal.drop(_EDITED_SHARE, len(output), rng)
     cuts = {
         "untouched": temporal.untouched(len(output), rng),

@@ -19,7 +19,7 @@ from flowmark.verification import Verification
 FOREIGN = -1.0
 PLACEMENT_TOLERANCE = 3
 SHORTEST_CLIP = 48
-_DEFAULT_CRF = 18
+DEFAULT_CRF = 18
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 Cut = Callable[[int, Generator], np.ndarray]
 """Gives each new frame's place in the original: a fraction for a blend of two, or FOREIGN. The ends stay in place."""
@@ -87,7 +87,7 @@ CASES = (
 def run_cases(
     original: Frames, marked: Frames, verify: Callable[[Iterator[Picture]], Verification], rng: Generator
 ) -> Iterator[dict[str, Any]]:
-    output = round_trip(marked, "h264", _DEFAULT_CRF).frames
+    output = round_trip(marked, "h264", DEFAULT_CRF).frames
     # Upside down and unmarked, the clip itself serves as other footage.
     foreign = [
         _combined(frame, frame, lambda a, _: cv2.flip(a, 0)) for frame in round_trip(original[:16], "h264", 18).frames

@@ -6,11 +6,10 @@ from functools import cache
 import av
 import numpy as np
 
+from flowmark.carriers import GRID
 from flowmark.errors import InputError
 from flowmark.media import planes
 from flowmark.media.orientation import Orientation
-
-GRID_SIZE = 256
 
 _GRID_ZERO = np.array([16, 128, 128], np.float32)
 _GRID_SPAN = np.array([219, 224, 224], np.float32)
@@ -78,9 +77,9 @@ class Picture:
 
     def grid(self) -> np.ndarray:
         """Y, Cb and Cr as displayed, float32 [3, 256, 256] in 8-bit limited-range levels."""
-        grid = np.zeros((3, GRID_SIZE, GRID_SIZE), np.float32)
+        grid = np.zeros((3, GRID, GRID), np.float32)
         for target, samples, (zero, gain) in zip(grid, planes.components(self.frame), self._levels(), strict=False):
-            target[...] = self.orientation.displayed(planes.squeezed(samples, self._layout.bits, GRID_SIZE))
+            target[...] = self.orientation.displayed(planes.squeezed(samples, self._layout.bits, GRID))
             target -= zero
             target /= gain
         if self._layout.family == "rgb":
@@ -90,8 +89,8 @@ class Picture:
 
     def add(self, residual: np.ndarray) -> float:
         """Add a grid-shaped residual in place. Returns the mean squared error caused, in 8-bit RGB levels."""
-        if residual.shape != (3, GRID_SIZE, GRID_SIZE):
-            raise ValueError(f"a residual must have shape (3, {GRID_SIZE}, {GRID_SIZE}), not {residual.shape}")
+        if residual.shape != (3, GRID, GRID):
+            raise ValueError(f"a residual must have shape (3, {GRID}, {GRID}), not {residual.shape}")
         is_rgb = self._layout.family == "rgb"
         if is_rgb:
             residual = np.einsum("ij,jhw->ihw", grid_to_rgb(), residual)

@@ -1,12 +1,13 @@
 """Reading videos and stills as pictures. Tracks are named by their stream index in the container."""
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 import av
+import numpy as np
 from av.container import InputContainer
 
 from flowmark.errors import InputError
@@ -116,3 +117,9 @@ def _duration_seconds(container: InputContainer, stream: av.VideoStream) -> floa
     if stream.duration:
         return float(stream.duration * time_base_of(stream))
     return (container.duration or 0) / av.time_base
+
+
+def sample_grids(path: Path, places: int, track: int | None = None) -> np.ndarray:
+    """The grids of single pictures spread over the file."""
+    with closing(sample_pictures(path, places, 1, track)) as runs:
+        return np.stack([picture.grid() for run in runs for picture in run])

@@ -48,11 +48,17 @@ class Model:
             return hashlib.file_digest(weights, "sha256").hexdigest()[:16]
 
     def embed(self, grids: np.ndarray, messages: np.ndarray) -> Embedded:
-        return Embedded(*self._networks.run("embedder", grid=grids, message=messages))
+        return Embedded(*self._run("embedder", grid=grids, message=messages))
 
     def decode(self, grids: np.ndarray) -> Decoded:
-        evidence, mask = self._networks.run("decoder", grid=grids)
+        evidence, mask = self._run("decoder", grid=grids)
         return Decoded(evidence[:, 0] if self.config.keyed else evidence, mask)
+
+    def _run(self, network: str, **inputs: np.ndarray) -> list[np.ndarray]:
+        outputs = self._networks.run(network, **inputs)
+        if not np.isfinite(outputs[0].sum()):
+            raise InputError(f"The model in {self.folder} is damaged: its networks' outputs are not finite.")
+        return outputs
 
 
 ModelSource = Model | str | os.PathLike[str] | None

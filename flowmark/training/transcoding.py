@@ -9,12 +9,12 @@ import torch
 from flowmark.media import planes
 from flowmark.media.codec import CodecName, round_trip
 from flowmark.model.embedder import Embedder
+from flowmark.training.clips import CLIP_FRAMES
 from flowmark.training.distortions import drop_frames, window_average
 from flowmark.training.marking import mark_clips, to_tensors
 from flowmark.training.recipe import Recipe
 from flowmark.training.samples import Sample, native_clip, random_message, windows
 
-CLIP_FRAMES = 16
 SNAPSHOT_STEP = "step"
 _TEMPORAL_EDIT_SHARE = 0.2
 _MILDEST_CRF = 18

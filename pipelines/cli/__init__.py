@@ -1,5 +1,6 @@
 """The `flowmark` command: the library's commands, and those that need Ray or MLflow, imported when they run."""
 
+import argparse
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -10,10 +11,14 @@ from flowmark.cli import build_parser, run
 from pipelines.cli import archive, evaluation, promotion, service, studies, training
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def full_parser() -> argparse.ArgumentParser:
     parser, commands = build_parser()
     for group in (archive, service, training, evaluation, promotion, studies):
         group.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     with ExitStack() as downloads:
 
         def resolve_model(uri: str) -> tuple[str, Path]:
@@ -22,4 +27,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             version, folder = pinned(uri), downloads.enter_context(tempfile.TemporaryDirectory(prefix="flowmark-"))
             return version, download(version, Path(folder))
 
-        return run(parser, sys.argv[1:] if argv is None else list(argv), resolve_model=resolve_model)
+        return run(full_parser(), sys.argv[1:] if argv is None else list(argv), resolve_model=resolve_model)

@@ -84,7 +84,7 @@ def _shard(groups: list[Group], media: Location, corpus: Location, cluster: Clus
 
     if pending:
         tasks = ray.data.from_items([{"group": each.to_json()} for each in pending], override_num_blocks=len(pending))
-        pool = ray.data.TaskPoolStrategy(size=cluster.cores if cluster.embedded else None)
+        pool = ray.data.TaskPoolStrategy(size=min(cluster.cores, len(pending)) if cluster.embedded else None)
         # Ray 2.61 has no other way to stop retrying a file that crashes the decoder.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             done = tasks.map(work, compute=pool, max_retries=2)

@@ -8,7 +8,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from flowmark.errors import InputError
-from flowmark.evaluation.comparison import gives_numbers
+from flowmark.evaluation.comparison import try_out
 from flowmark.model.folder import SHIPPED
 from flowmark.model.runtime import Model
 from pipelines import registry
@@ -125,6 +125,8 @@ def _shipped_version(experiment: Experiment, dry_run: bool) -> int | None:
 def _model(version: int | None, scratch: Path) -> Model:
     """Opened here so that a damaged one is refused before Ray starts."""
     folder = registry.download(f"models:/{MODEL_NAME}/{version}", scratch / str(version)) if version else SHIPPED
-    if not gives_numbers(model := Model(folder, "cpu")):
-        raise InputError(f"Version {version} is damaged: its networks' outputs are not finite.")
+    try:
+        try_out(model := Model(folder, "cpu"))
+    except InputError as error:
+        raise InputError(f"Version {version} cannot be used. {error}") from error
     return model

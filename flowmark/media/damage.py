@@ -21,6 +21,7 @@ def check_structure(source: Source, container: InputContainer) -> None:
         return
     with source.file() as file:
         size = file.seek(0, io.SEEK_END)
+        cause: str | None
         match format_name(container):
             case "mov" if boxes.refers_elsewhere(file):
                 cause = "a track's media lies in another file, and references are not followed"

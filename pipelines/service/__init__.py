@@ -1,0 +1,1 @@
+"""The HTTP service. Only `deployment`, `launch` and `proxy` know about Ray Serve."""

@@ -1,0 +1,69 @@
+"""The web application of one replica. It runs under any ASGI server."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI, Response
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import PlainTextResponse
+
+from pipelines.archive.scratch import scratch_folder
+from pipelines.service import batch_routes, upload_routes
+from pipelines.service.answers import Health
+from pipelines.service.batches import Batches
+from pipelines.service.credentials import TOKEN_VARIABLE, Credentials
+from pipelines.service.errors import add_handlers, refusals
+from pipelines.service.gate import Gate
+from pipelines.service.lanes import Lanes
+from pipelines.service.metrics import Measured, Metrics
+from pipelines.service.models import Champion
+from pipelines.service.prefixes import Prefixes
+from pipelines.service.settings import Settings
+from pipelines.service.workers import Workers
+
+
+def create_app(settings: Settings, credentials: Credentials, replica: str) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with (
+            scratch_folder() as scratch,
+            closing(Champion(settings.model, settings.model_poll_seconds, scratch)) as champion,
+            closing(Workers(settings, credentials.key, champion.current.folder)) as workers,
+        ):
+            app.state.champion, app.state.lanes = champion, Lanes(settings, workers)
+            app.state.uploads = upload_routes.Uploads(scratch, champion, app.state.lanes)
+            yield
+
+    app = FastAPI(
+        title="FlowMark",
+        summary="Invisible video watermarking.",
+        version=version("flowmark-video"),
+        lifespan=lifespan,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.batches = Batches(Prefixes.of(settings)) if settings.allow else None
+    metrics = Metrics(replica)
+    add_handlers(app)
+    app.add_middleware(Gate, token=credentials.token, max_upload_mb=settings.max_upload_mb)
+    app.add_middleware(Measured, metrics=metrics)
+
+    # The gate checks the token. This only describes it.
+    bearer = [Depends(HTTPBearer(description=TOKEN_VARIABLE, auto_error=False))] if credentials.token else []
+    denied = refusals(401 if credentials.token else 403)
+    app.include_router(upload_routes.router, dependencies=bearer, responses=denied)
+    app.include_router(batch_routes.router, dependencies=bearer, responses=denied)
+
+    @app.get("/healthz")
+    async def health() -> Health:
+        """Answers whenever a replica is up, however busy. Needs no token."""
+        return Health(status="ok", model=app.state.champion.current.name)
+
+    @app.get("/metrics", name="metrics", response_class=PlainTextResponse, dependencies=bearer, responses=denied)
+    async def export_metrics() -> Response:
+        """The figures of the replica that answers, in Prometheus's format."""
+        return Response(metrics.render(app.state.lanes.requests), media_type=CONTENT_TYPE_LATEST)
+
+    return app

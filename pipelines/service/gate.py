@@ -1,0 +1,79 @@
+"""What every request passes before its body is read: the token, and the limits on size and silence."""
+
+import asyncio
+import hmac
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pipelines.service.credentials import TOKEN_VARIABLE, is_loopback
+from pipelines.service.errors import response_for
+
+OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
+UPLOAD_PATHS = ("/v1/embed", "/v1/detect", "/v1/verify")
+MAX_JSON_MB = 16
+SILENCE_SECONDS = 60
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, token: str | None, max_upload_mb: float) -> None:
+        self._app, self._token, self._max_upload_mb = app, token, max_upload_mb
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        limit_mb = self._max_upload_mb if path in UPLOAD_PATHS else MAX_JSON_MB
+        try:
+            if path not in OPEN_PATHS:
+                self._check_caller(headers)
+            _check_size(declared_bytes(headers), limit_mb)
+        except HTTPException as error:
+            return await response_for(error)(scope, receive, send)
+        await self._app(scope, _limited(receive, limit_mb), send)
+
+    def _check_caller(self, headers: Headers) -> None:
+        if self._token is not None:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token.encode()):
+                message = f"Send the header `Authorization: Bearer` with the service's {TOKEN_VARIABLE}."
+                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        elif not _is_local(headers):
+            raise HTTPException(403, f"Without {TOKEN_VARIABLE}, only local programs and pages may use the service.")
+
+
+def declared_bytes(headers: Headers) -> int:
+    return int(headers.get("content-length", 0))
+
+
+def _is_local(headers: Headers) -> bool:
+    """A browser lets any site post to loopback, but names that site in Origin, or in Host if its DNS lies."""
+    own = f"http://{headers.get('host', 'localhost')}"
+    try:
+        return is_loopback(urlsplit(own).hostname or "") and headers.get("origin", own) == own
+    except ValueError:
+        return False
+
+
+def _check_size(size: int, limit_mb: float) -> None:
+    if size > limit_mb * 1e6:
+        raise HTTPException(413, f"The request is over the limit of {limit_mb:g} MB.")
+
+
+def _limited(receive: Receive, limit_mb: float) -> Receive:
+    size, more = 0, True
+
+    async def limited() -> Message:
+        nonlocal size, more
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS if more else None):
+                message = await receive()
+        except TimeoutError:
+            raise HTTPException(408, f"The upload stood still for {SILENCE_SECONDS} seconds.") from None
+        size, more = size + len(message.get("body", b"")), message.get("more_body", False)
+        _check_size(size, limit_mb)
+        return message
+
+    return limited

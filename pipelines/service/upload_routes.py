@@ -1,0 +1,127 @@
+"""Embed, detect and verify for a file sent as the request's body."""
+
+import json
+import mimetypes
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
+from fastapi.responses import FileResponse, JSONResponse
+
+from pipelines.service.answers import DetectAnswer, VerifyAnswer
+from pipelines.service.errors import refusals
+from pipelines.service.gate import declared_bytes
+from pipelines.service.lanes import Lanes
+from pipelines.service.models import Champion
+from pipelines.service.options import DetectOptions, EmbedOptions, VerifyOptions
+from pipelines.service.tasks import UPLOAD, Options, Task
+
+_DOWNLOAD_CHUNK_BYTES = 1 << 20  # Each chunk is a message through Ray.
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+_FILE_BODY = {
+    "requestBody": {
+        "required": True,
+        "description": "A video or still, recognised by its content.",
+        "content": {"application/octet-stream": _BINARY},
+    }
+}
+_EMBED_HEADERS = {
+    "id": "The ID in the file.",
+    "word": "The 112 bits that were sent.",
+    "frames": "Of the first video track.",
+    "psnr": "Of the mark alone, in dB.",
+    "strength": "As asked, unless the mark had to be strengthened to read back.",
+    "margin": "How many standard deviations a bit stood clear of the noise.",
+    "codec": "Of the output.",
+    "not_carried": "A JSON list of what the output lacks.",
+    "previous_id": "Another ID that the upload carried under this key, if any.",
+    "model": "The model that did the work.",
+}
+
+router = APIRouter(prefix="/v1", tags=["files"], responses=refusals(408, 413, 415, 422, 429, 503))
+
+
+def _header(field: str) -> str:
+    return f"X-FlowMark-{field.replace('_', '-').title()}"
+
+
+@dataclass(frozen=True)
+class Uploads:
+    scratch: Path
+    champion: Champion
+    lanes: Lanes
+
+    async def process(self, request: Request, folder: Path, options: Options) -> tuple[dict[str, Any], str]:
+        """The answer, and the name of the model that gave it."""
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise HTTPException(415, "Send the file itself as the body, not a form: curl --data-binary @FILE")
+
+        async def upload() -> None:
+            with (folder / UPLOAD).open("wb") as file:
+                async for chunk in request.stream():
+                    file.write(chunk)
+
+        model = self.champion.current
+        answer = await self.lanes.run(Task(options, folder, model.folder), declared_bytes(request.headers), upload)
+        return answer, model.name
+
+
+async def _request_folder(request: Request) -> AsyncIterator[Path]:
+    """It lasts until the answer has been sent, or the client has left."""
+    with tempfile.TemporaryDirectory(dir=request.app.state.uploads.scratch) as folder:
+        yield Path(folder)
+
+
+Folder = Annotated[Path, Depends(_request_folder)]
+
+
+@router.post(
+    "/embed",
+    response_class=FileResponse,
+    openapi_extra=_FILE_BODY,
+    responses={
+        200: {
+            "description": "The marked file.",
+            "content": dict.fromkeys(("video/*", "image/*", "application/octet-stream"), _BINARY),
+            "headers": {
+                _header(field): {"description": text, "schema": {"type": "string"}}
+                for field, text in _EMBED_HEADERS.items()
+            },
+        }
+    },
+)
+async def embed(request: Request, options: Annotated[EmbedOptions, Query()], folder: Folder) -> FileResponse:
+    """A marked copy, read back before it is sent."""
+    answer, model = await request.app.state.uploads.process(request, folder, options)
+    answer["model"] = model
+    headers = {
+        _header(field): value if isinstance(value, str) else json.dumps(value)
+        for field in _EMBED_HEADERS
+        if (value := answer[field]) is not None
+    }
+    name = answer["output"]
+    kind = mimetypes.guess_type(name)[0] or ""
+    kind = kind if kind.startswith(("video/", "image/")) else "application/octet-stream"
+    response = FileResponse(folder / name, headers=headers, media_type=kind, filename=name)
+    response.chunk_size = _DOWNLOAD_CHUNK_BYTES
+    return response
+
+
+@router.post("/detect", response_model=DetectAnswer, openapi_extra=_FILE_BODY)
+async def detect(request: Request, options: Annotated[DetectOptions, Query()], folder: Folder) -> JSONResponse:
+    """The file's ID, as `flowmark detect --json` gives it. A file without a mark also gets 200."""
+    return await _read(request, folder, options)
+
+
+@router.post("/verify", response_model=VerifyAnswer, openapi_extra=_FILE_BODY)
+async def verify(request: Request, options: Annotated[VerifyOptions, Query()], folder: Folder) -> JSONResponse:
+    """How a marked video was re-cut, as `flowmark verify --json` gives it. Every verdict gets 200."""
+    return await _read(request, folder, options)
+
+
+async def _read(request: Request, folder: Path, options: Options) -> JSONResponse:
+    answer, model = await request.app.state.uploads.process(request, folder, options)
+    return JSONResponse(answer, headers={_header("model"): model})

@@ -1,0 +1,65 @@
+"""Decoders that crash, hang or take long. Signals stand in for the files that would cause that."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.service.clients import busy_worker, wait_for
+from tests.service.conftest import running
+
+
+@pytest.fixture(scope="module")
+def client(key):
+    with running(key, workers=1) as client:
+        yield client
+
+
+@pytest.fixture
+def embed(clip):
+    """Starts an embed, and gives its answer to come."""
+    with ThreadPoolExecutor() as pool:
+        yield lambda client: pool.submit(client.post, "/v1/embed?preset=veryslow", content=clip.read_bytes())
+
+
+def frozen_worker(client, known=()):
+    worker = wait_for(lambda: busy_worker(psutil.Process(), client.state.uploads.scratch, known))
+    worker.suspend()
+    return worker
+
+
+def test_a_crash_fails_one_request(client, embed, still):
+    answer, crashed = embed(client), []
+    for _ in range(2):  # A single crash is put down to the machine, and the file is tried again.
+        crashed.append(worker := frozen_worker(client, crashed))
+        worker.send_signal(signal.SIGSEGV)
+        worker.resume()
+    assert answer.result().status_code == 422
+    assert "crashed" in answer.result().json()["error"]
+    assert client.post("/v1/detect", content=still).status_code == 200
+
+
+@pytest.mark.parametrize(("limit", "cause"), [("stall_seconds", "hung"), ("time_limit_seconds", "limit of 2 s")])
+def test_a_hung_worker_is_killed(key, embed, limit, cause):
+    with running(key, **{limit: 2}) as client:
+        answer, worker = embed(client), frozen_worker(client)
+        assert answer.result().status_code == 422
+        assert cause in answer.result().json()["error"]
+        wait_for(lambda: not worker.is_running())
+
+
+def test_long_requests_leave_the_short_lane(client, embed, still, monkeypatch):
+    lanes = client.state.lanes
+    monkeypatch.setattr("pipelines.service.lanes.SHORT_SECONDS", 0.2)
+    first, worker = embed(client), frozen_worker(client)
+    try:
+        wait_for(lambda: lanes.requests == {"reading": 0, "marking": 0, "long": 1})
+        second = embed(client)
+        wait_for(lambda: lanes.requests == {"reading": 0, "marking": 0, "long": 2})
+        monkeypatch.setattr("pipelines.service.lanes.SHORT_SECONDS", 100)
+        assert client.post("/v1/embed", content=still).status_code == 200
+        assert not first.done() and not second.done()
+    finally:
+        worker.resume()
+    assert first.result().status_code == second.result().status_code == 200

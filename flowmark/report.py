@@ -47,15 +47,15 @@ class _Finding:
     """The frames to show, by caption."""
 
 
-def write_report(result: Verification, video: Path, destination: Path) -> None:
-    """Write the page for `result`, with thumbnails from `video`. An earlier report is replaced."""
+def write_report(result: Verification, video: Path, destination: Path, original: str | None = None) -> None:
+    """Write the page for `result`, with thumbnails from `video`, a copy of `original`. An earlier one is replaced."""
     with atomic_output(video, destination, overwrite=True) as temporary:
         page = Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
             name=escape(video.name),
             verdict=result.verdict.capitalize(),
             verdict_class=result.verdict,
             summary=escape(describe_verdict(result)),
-            facts=_facts(result, video),
+            facts=_facts(result, video, original),
             plot=_plot(result) if result.id else "",
             findings=_findings(result, video),
         )
@@ -63,10 +63,11 @@ def write_report(result: Verification, video: Path, destination: Path) -> None:
             temporary.write_text(page, "utf-8", errors="replace")  # A file's name need not be valid Unicode.
 
 
-def _facts(result: Verification, video: Path) -> str:
+def _facts(result: Verification, video: Path, original: str | None) -> str:
     facts = {
         "File": video.name,
         "ID": result.id or "None found",
+        "Copy of": original,
         "Length": f"{clock(result.seconds)}, {frames(len(result.indices))}",
         "Original": result.original_frames and frames(result.original_frames),
         "Damage": result.damage and f"Read only in part: {result.damage}",

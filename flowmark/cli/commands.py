@@ -1,7 +1,7 @@
 """The library's commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -116,7 +116,10 @@ def run_detect(args: argparse.Namespace, known: "Sequence[str] | KnownIds" = ())
 
 
 def run_verify(
-    args: argparse.Namespace, known: "Sequence[str] | KnownIds" = (), frames: "FrameCount" = None
+    args: argparse.Namespace,
+    known: "Sequence[str] | KnownIds" = (),
+    frames: "FrameCount" = None,
+    source_of: Callable[[str], str | None] = lambda _: None,
 ) -> Outcome:
     from flowmark.summaries import describe_verification
     from flowmark.verification import verify
@@ -130,7 +133,7 @@ def run_verify(
     if args.report:
         from flowmark.report import write_report
 
-        write_report(result, args.file, args.report)
+        write_report(result, args.file, args.report, result.id and source_of(result.id))
     return Outcome(asdict(result), describe_verification(result), 0 if result.verdict == "intact" else 1)
 
 

@@ -144,7 +144,12 @@ def _trace(args: argparse.Namespace) -> Outcome:
     if args.command == "detect":
         outcome = run_detect(args, known)
     else:
-        outcome = run_verify(args, known, lambda video_id: original_frames(look_up(video_id).get(video_id, ())))
+        outcome = run_verify(
+            args,
+            known,
+            lambda video_id: original_frames(look_up(video_id).get(video_id, ())),
+            lambda video_id: next((row.source for row in look_up(video_id).get(video_id, ())), None),
+        )
     answer = with_originals(outcome.data, look_up)
     return Outcome(answer, "\n".join([outcome.text, *describe_originals(answer)]), outcome.exit_code)
 

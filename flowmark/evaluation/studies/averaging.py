@@ -14,7 +14,8 @@ from flowmark.model.spreading import under_gain
 
 _DETAIL_SIGMA = 2.0
 _LARGEST_CHANGE = 2.0
-_LEVELS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0)
+_LEVELS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.4, 2.0)
+_ROUNDS = 3
 _PROBE_FRAMES = 2
 _COPY_LEVEL = 1.25
 _KEYLESS = Carriers(np.ones((RINGS, SLOTS), np.complex64))
@@ -36,22 +37,28 @@ class InformedAttacker:
     def __init__(self, model: Model, grids: np.ndarray) -> None:
         self._model, self._grids = model, grids
         self._readings = self._read(grids)
-        self._mean = self._readings.mean(0)
 
     def removal(self) -> list[np.ndarray]:
-        """For each frame, the change that cancels the mean pattern, at the level that leaves least evidence of it."""
-        residuals = self._residuals(self._grids, [self._mean] * len(self._grids))
-        probe = slice(None, None, -(-len(residuals) // _PROBE_FRAMES))
+        """For each frame, the change that cancels the mean pattern. Each round goes for what the last one left."""
+        changes = np.zeros_like(self._grids)
+        for _ in range(_ROUNDS):
+            changes = self._cancelled(changes)
+        return list(changes)
 
-        def evidence_left(level: float) -> float:
-            readings = self._read(self._grids[probe] - np.rint(level * residuals[probe]))
-            return float(abs(np.vdot(self._mean, readings.mean(0)).real))
+    def _cancelled(self, changes: np.ndarray) -> np.ndarray:
+        left = self._read(self._grids + np.rint(changes)).mean(0)
+        residuals = self._residuals(self._grids, [left] * len(changes))
+        probe = slice(None, None, -(-len(changes) // _PROBE_FRAMES))
 
-        return list(-min(_LEVELS, key=evidence_left) * residuals)
+        def evidence_at(level: float) -> float:
+            readings = self._read(self._grids[probe] + np.rint(changes[probe] - level * residuals[probe]))
+            return float(abs(np.vdot(left, readings.mean(0)).real))
+
+        return changes - min(_LEVELS, key=evidence_at) * residuals
 
     def forgery(self, grids: np.ndarray, *, frame_by_frame: bool) -> list[np.ndarray]:
         """Changes for as many other frames, or fewer. Frame by frame, each gets its own frame's index too."""
-        readings = list(self._readings[: len(grids)]) if frame_by_frame else [self._mean] * len(grids)
+        readings = list(self._readings[: len(grids)]) if frame_by_frame else [self._readings.mean(0)] * len(grids)
         return list(_COPY_LEVEL * self._residuals(grids, readings))
 
     def _read(self, grids: np.ndarray) -> np.ndarray:

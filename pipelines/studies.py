@@ -14,6 +14,7 @@ from flowmark.errors import InputError
 from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import TRAINING_STUDIES, Budget
 from flowmark.evaluation.studies.study import Result, Setup
+from flowmark.evaluation.summary import markdown_table
 from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
 from flowmark.training.clips import CLIP_FRAMES, first_clips
@@ -72,7 +73,7 @@ def run_study(job: StudyJob, model: Model) -> tuple[Result, dict[str, Any]]:
             for step, row in enumerate(result.rows):
                 experiment.log_metrics(run_id, {n: v for n, v in row.items() if not isinstance(v, str)}, step)
             experiment.client.log_dict(run_id, record, "study.json")
-            experiment.client.log_text(run_id, result.as_markdown(), TABLE)
+            experiment.client.log_text(run_id, markdown_table(result.rows), TABLE)
             experiment.client.log_image(run_id, result.plot, PLOT)
     return result, record | {"plot": f"{experiment.client.get_run(run_id).info.artifact_uri}/{PLOT}"}
 

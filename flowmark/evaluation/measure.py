@@ -94,7 +94,7 @@ def measure(
         for distortion, frames in apply_all(distortions, marked, trial.seed)
     ]
     quality = _quality(original, marked, still=still, quick=quick)
-    quality["mask_accuracy"] = _mask_accuracy(trial, original, marked, model, marker.word)
+    quality["mask_accuracy"] = mask_accuracy(trial, original[0], marked[0], model, marker.word)
     false_alarm = detect_pictures(map(Picture.from_frame, original), model, trial.key).found
     result = {"kind": "stills" if still else "videos", "quality": quality, "false_alarm": false_alarm}
     edits = [] if quick or len(marked) < temporal.SHORTEST_CLIP else measure_temporal(trial, model, original, marked)
@@ -121,8 +121,10 @@ def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> R
     return figures
 
 
-def _mask_accuracy(trial: Trial, original: Frames, marked: Frames, model: Model, word: np.ndarray) -> float:
-    before, after = (Picture.from_frame(frames[0]).grid()[None] for frames in (original, marked))
+def mask_accuracy(
+    trial: Trial, original: av.VideoFrame, marked: av.VideoFrame, model: Model, word: np.ndarray
+) -> float:
+    before, after = (Picture.from_frame(frame).grid()[None] for frame in (original, marked))
     predicted = model.embed(before, nominal_message(model, trial.key, word)[None]).mask
     return float(np.mean((model.decode(after).mask > 0.5) == (predicted > 0.5)))
 

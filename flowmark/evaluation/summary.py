@@ -67,13 +67,16 @@ def as_markdown(summary: Row) -> str:
 
 
 def _table(title: str, rows: dict[str, Row]) -> str:
-    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
-    cells = [[title, *columns], *([name, *(_figure(row.get(c)) for c in columns)] for name, row in rows.items())]
-    cells = [[cell.replace("_", " ") for cell in line] for line in cells]
+    return markdown_table([{title: name.replace("_", " ")} | row for name, row in rows.items()])
+
+
+def markdown_table(rows: Sequence[Row]) -> str:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[name.replace("_", " ") for name in columns], *([_cell(row.get(c, "")) for c in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
 
 
-def _figure(value: float | None) -> str:
-    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.{2 if value > 10 else 4}f}"
+def _cell(value: object) -> str:
+    return f"{value:.{2 if abs(value) > 10 else 4}f}" if isinstance(value, float) else str(value)

@@ -63,6 +63,7 @@ def _study(args: argparse.Namespace) -> Outcome:
 
     from PIL import Image
 
+    from flowmark.evaluation.summary import markdown_table
     from pipelines.studies import StudyJob, run_study
 
     model = open_model(args)
@@ -70,6 +71,6 @@ def _study(args: argparse.Namespace) -> Outcome:
     result, record = run_study(StudyJob(args.name, media, budget, args.seed, corpus, autoencoder), model)
     if args.plot:
         Image.fromarray(result.plot).save(args.plot, optimize=True)
-    lines = [result.as_markdown(), "", f"Measured on {', '.join(record['files'])}"]
+    lines = [markdown_table(result.rows), "", f"Measured on {', '.join(record['files'])}"]
     lines += [f"Skipped {name}: {reason}" for name, reason in record["skipped"].items()]
     return Outcome(record, "\n".join([*lines, f"The plot is in {args.plot or record['plot']}"]))

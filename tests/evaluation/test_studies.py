@@ -16,7 +16,8 @@ from flowmark.evaluation.studies import (
     occlusion,
     secrets,
 )
-from flowmark.evaluation.studies.study import Result, Setup, over_files
+from flowmark.evaluation.studies.study import Setup, over_files
+from flowmark.evaluation.summary import markdown_table
 from flowmark.model.config import COMPACT
 from flowmark.training.clips import first_clips
 from tests.footage import frames_of, write_video
@@ -41,8 +42,8 @@ def by(rows, column):
 
 def test_rows_are_averaged_over_files_and_truths_are_counted():
     rows = [{"case": 2, "psnr": 50.0, "found": True}, {"case": 2, "psnr": 53.0, "found": True}, {"case": 1, "x": 0.5}]
-    table = Result(over_files(rows, "case"), np.zeros(0)).as_markdown().splitlines()
-    assert table[2:] == ["| 2    | 51.5 | 2     |     |", "| 1    |      |       | 0.5 |"]
+    table = markdown_table(over_files(rows, "case")).splitlines()
+    assert table[2:] == ["| 2    | 51.50 | 2     |        |", "| 1    |       |       | 0.5000 |"]
 
 
 @given(st.sampled_from(occlusion.AREAS), st.sampled_from(occlusion.FRAGMENTS), st.integers(0, 1000))

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import av
 import numpy as np
 
-from flowmark.evaluation.measure import Trial, nominal_message
+from flowmark.evaluation.measure import Trial, mask_accuracy
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.study import Result, Row, Setup, over_files, progress
 from flowmark.media.picture import Picture
@@ -42,19 +42,17 @@ def _measure(trial: Trial, setup: Setup) -> Iterator[Row]:
     model, rng = setup.model, np.random.default_rng(list(trial.key.stream("occlusion", 8)))
     original = [Picture.from_frame(frame) for frame in trial.frames(setup.budget.frames)]
     marked, marker = trial.marked(model, count=setup.budget.frames)
-    predicted = model.embed(original[0].grid()[None], nominal_message(model, trial.key, marker.word)[None]).mask
     pairs = [(picture.rgb(), Picture.from_frame(frame).rgb()) for picture, frame in zip(original, marked, strict=True)]
 
     def read(erased: np.ndarray) -> Row:
         samples = np.repeat(erased[..., None], 3, 2).astype(np.uint8)
         # Exact in bytes, which wrap, and many times quicker than np.where on scattered pixels.
         frames = [av.VideoFrame.from_ndarray(after + samples * (before - after)) for before, after in pairs]
-        decoded = model.decode(Picture.from_frame(frames[0]).grid()[None]).mask
         figures = trial.read(frames, model, marker.word)
         return {
             "bit_accuracy": figures["bit_accuracy"],
             "exact_id_rate": float(figures["exact_id"]),
-            "mask_accuracy": float(np.mean((decoded > 0.5) == (predicted > 0.5))),
+            "mask_accuracy": mask_accuracy(trial, original[0].frame, frames[0], model, marker.word),
         }
 
     shape = pairs[0][0].shape[:2]

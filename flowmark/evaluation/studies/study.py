@@ -35,17 +35,6 @@ class Result:
     plot: np.ndarray
     """uint8 RGB."""
 
-    def as_markdown(self) -> str:
-        columns = list(dict.fromkeys(name for row in self.rows for name in row))
-        lines = [[name.replace("_", " ") for name in columns], ["---"] * len(columns)]
-        lines += [[_cell(row.get(name, "")) for name in columns] for row in self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
-
-
-def _cell(value: object) -> str:
-    return str(round(value, 2 if abs(value) >= 10 else 3) if isinstance(value, float) else value)
-
 
 def over_files(rows: Iterable[Row], *case: str) -> list[Row]:
     """One row for each value of the `case` columns: counts of what was true, and means of the rest."""

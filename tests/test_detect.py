@@ -7,7 +7,10 @@ import pytest
 import flowmark
 from flowmark.detection import detect_pictures
 from flowmark.evaluation.protocol import VIDEO, Distortion, brightness, crop, hue, perspective, rotate
+from flowmark.media.codec import round_trip
 from flowmark.media.picture import Picture
+from flowmark.payload import Code, signs
+from flowmark.reading.reader import Correction, Reader
 from tests.footage import frames_of, write_video
 
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
@@ -93,3 +96,12 @@ def test_a_truncated_copy_is_traced_and_reported_as_damaged(marked, key, tmp_pat
     detection = flowmark.detect(tmp_path / "cut.mkv", key=key)
     assert detection.id == ID
     assert "truncated" in detection.damage
+
+
+def test_pooling_reads_a_heavily_compressed_copy_better_than_the_plain_sum(marked, key, model):
+    frames = round_trip(frames_of(marked), "h264", 36).frames[::3]
+    grids, reader = np.stack([Picture.from_frame(frame).grid() for frame in frames]), Reader(model, key)
+    plain = reader.read(grids, Correction())
+    pooled = reader.pool(plain, grids, np.arange(len(grids)) == 0)
+    before, after = (reading.soft.sum(0) * signs(Code(key).word(ID)) for reading in (plain, pooled))
+    assert after.mean() / after.std() > 1.05 * before.mean() / before.std()

@@ -12,6 +12,7 @@ from flowmark.patterns import message_cover
 from flowmark.payload import WORD_BITS, signs
 from flowmark.reading.borders import pose_inside_border
 from flowmark.reading.geometry import Fit, PoseFinder
+from flowmark.reading.pooling import pooled
 from flowmark.reading.pose import Pose, homography
 
 _PROBE_FRAMES = 4
@@ -48,10 +49,17 @@ class Reading:
     """[N, 112]: positive for a 1."""
     chips: np.ndarray
     """[N, index chips], still under their cover."""
+    maps: np.ndarray | None = None
+    """A keyed model's evidence from each grid, straightened."""
     evidence: np.ndarray | None = None
-    """The sum of a keyed model's maps, straightened."""
-    merit: float = 0.0
-    """Log odds of a mark against none, less what the search for `correction` explains."""
+    """All of it in one map."""
+    log_odds: float = 0.0
+    log_search: float = 0.0
+
+    @property
+    def merit(self) -> float:
+        """Log odds of a mark against none, less what the search for `correction` explains."""
+        return self.log_odds - self.log_search
 
 
 class Reader:
@@ -62,16 +70,29 @@ class Reader:
         self._cover = message_cover(key, model.config.message_length)
 
     def read(self, grids: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
-        maps = self.model.decode(np.stack([correction.apply(grid) for grid in grids])).evidence
+        maps = self._evidence(grids, correction)
         if not self.model.config.keyed:
             logits = maps * self._cover
             return Reading(correction, logits[:, :WORD_BITS], logits[:, WORD_BITS:])
-        pose = correction.pose
-        if not pose.is_unchanged:
-            maps = maps * pose.visible()
-        slots, evidence = self.finder.slots(maps, pose.shift), maps.sum(0)
-        merit = self.finder.log_odds(evidence, pose.shift) - log_search
-        return Reading(correction, slots.real[:, WORD_SLOTS], slots.imag, evidence, merit)
+        shift = correction.pose.shift
+        slots, evidence = self.finder.slots(maps, shift), maps.sum(0)
+        log_odds = self.finder.log_odds(evidence, shift)
+        return Reading(correction, slots.real[:, WORD_SLOTS], slots.imag, maps, evidence, log_odds, log_search)
+
+    def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
+        """A closer reading of the same `grids` together. What it adds is shared among them."""
+        if reading.maps is None or len(grids) == 1:
+            return reading
+        shift = reading.correction.pose.shift
+        evidence = pooled(reading.maps, self._evidence(grids.mean(0)[None], reading.correction)[0], fresh)
+        soft, plain = self.finder.slots(evidence, shift).real[WORD_SLOTS], reading.soft.sum(0)
+        soft *= np.linalg.norm(plain) / (np.linalg.norm(soft) + 1e-12)
+        soft = reading.soft + (soft - plain) / len(grids)
+        return replace(reading, soft=soft, evidence=evidence, log_odds=self.finder.log_odds(evidence, shift))
+
+    def _evidence(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
+        maps = self.model.decode(np.stack([correction.apply(grid) for grid in grids])).evidence
+        return maps if correction.pose.is_unchanged or not self.model.config.keyed else maps * correction.pose.visible()
 
     def recover(self, grids: np.ndarray, aspect: float, plain: Reading) -> Iterator[Reading]:
         """Readings under the likeliest corrections, cheapest first. `plain` is the reading with none."""

@@ -36,6 +36,7 @@ class Segment:
 @dataclass
 class _Block:
     grids: list[np.ndarray] = field(default_factory=list)
+    fresh: list[bool] = field(default_factory=list)
     aspect: float = 1.0
 
 
@@ -50,13 +51,17 @@ class Scan:
         self._last_seconds = 0.0
         self._soft: list[np.ndarray] = []
         self._block, self._cuts = _Block(), CutFinder()
-        self._stride = _STRIDE
+        self._stride, self._after_keyframe = _STRIDE, False
         self._search_pause = self._blocks_until_search = 0
 
     def add(self, picture: Picture, grid: np.ndarray | None = None) -> bool:
         """Take the next picture. Returns whether it completed a block, and so settled `correction` for its frames."""
         # Sampling at cuts too catches a splice that is shorter than the stride.
-        if self._cuts.starts_shot(picture.glance()) or self.frames % self._stride == 0:
+        is_keyframe = picture.frame.key_frame
+        fresh = self._cuts.starts_shot(picture.glance()) or (is_keyframe and not self._after_keyframe)
+        self._after_keyframe = is_keyframe
+        if fresh or self.frames % self._stride == 0:
+            self._block.fresh.append(fresh)
             self._block.grids.append(picture.grid() if grid is None else grid)
             self._block.aspect = picture.aspect
             self._numbers.append(self.frames)
@@ -118,11 +123,15 @@ class Scan:
             return
         grids = np.stack(block.grids)
         reading = self.reader.read(grids, self._correction)
+        lost, fresh = self._unexplained(reading.soft), np.array(block.fresh)
+        if lost.all() and len(grids) > 1:
+            reading = self.reader.pool(reading, grids, fresh)
+            if self._test(reading):
+                lost = self._lost(reading.soft)
         soft = reading.soft
-        lost = self._unexplained(soft)
         self._sampled = [self._correction] * len(grids)
         if lost.any() and self._search_is_due(lost):
-            better = self._search(grids[lost], block.aspect, reading if lost.all() else None)
+            better = self._search(grids[lost], fresh[lost], block.aspect, reading if lost.all() else None)
             if better is not None:
                 soft[lost] = better.soft
                 self._sampled = [better.correction if was_lost else self._correction for was_lost in lost]
@@ -154,12 +163,15 @@ class Scan:
         self._blocks_until_search -= 1
         return self._blocks_until_search < 0 and (bool(lost.all()) or int(lost.sum()) > 1)
 
-    def _search(self, grids: np.ndarray, aspect: float, current: Reading | None) -> Reading | None:
+    def _search(self, grids: np.ndarray, fresh: np.ndarray, aspect: float, current: Reading | None) -> Reading | None:
         """A reading of `grids` that beats the one under the current correction."""
         current = current or self.reader.read(grids, self._correction)
         is_plain = self._correction.is_none
         plain = current if is_plain else self.reader.read(grids, Correction())
         best, proof = self._first_proved(grids, aspect, plain, try_plain=not is_plain)
+        if not proof and best is not plain and len(grids) > 1:
+            best = self.reader.pool(best, grids, fresh)
+            proof = self._test(best)
         self._search_pause = 0 if proof else min(2 * self._search_pause + 1, _MAX_SEARCH_PAUSE)
         self._blocks_until_search = self._search_pause
         # A likely pose is worth keeping for a faint mark, but never at the cost of one under which an ID was proved.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flowmark.carriers import Carriers, slot_symbols
+from flowmark.carriers import RADII, Carriers, slot_symbols
 from flowmark.keys import Key
 from flowmark.model.config import ModelConfig, amplitudes
 from flowmark.payload import signs
@@ -27,5 +27,8 @@ class Patterns:
         """The word and the pilot; `emphasis` scales each slot."""
         return self._carriers.modulate(self._word * (emphasis * slot_symbols(word_signs)))
 
-    def index(self, chip_signs: np.ndarray) -> np.ndarray:
-        return self._carriers.modulate(self._index * chip_signs[..., None, :])
+    def index(self, chip_signs: np.ndarray, tilt: float = 0.0) -> np.ndarray:
+        """A positive `tilt` moves its energy to the lower frequencies."""
+        tilted = self._index * RADII.astype(np.float32) ** -tilt
+        tilted *= np.linalg.norm(self._index) / (np.linalg.norm(tilted) or 1)
+        return self._carriers.modulate(tilted * chip_signs[..., None, :])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-LEAST_INDEX_GAIN = 0.28
+_LEAST_INDEX_GAIN = 0.28
 _USUAL_PIXELS = 1280 * 720
 # Motion is the mean change from frame to frame, in levels.
 _MOTIONS = (0.0, 1.0, 2.6, 4.0, 6.0, 12.0)
@@ -19,6 +19,7 @@ class Allowance:
     word_level: float
     """A factor on the networks' gain."""
     index_level: float
+    index_tilt: float
     least_index_gain: float
     """An encoder skips changes below some size wherever they are, so the index has a floor."""
     ceiling: float
@@ -35,7 +36,16 @@ class Allowance:
         word, index, ceiling, masking = (
             float(np.interp(motion, _MOTIONS, values)) for values in (_WORD_LEVELS, _INDEX_LEVELS, _CEILINGS, _MASKINGS)
         )
-        return cls(word, index, LEAST_INDEX_GAIN * float(np.clip(smallness**0.3, 0.8, 1.5)), ceiling, masking)
+        # Below 540p even CRF 18 erases the usual index, so it is made stronger and coarser.
+        tiny = float(np.interp(smallness, (1.8, 3), (0, 1)))
+        return cls(
+            word_level=word * (1 + 0.1 * tiny),
+            index_level=index * (1 + 0.8 * tiny),
+            index_tilt=1.5 * tiny,
+            least_index_gain=_LEAST_INDEX_GAIN * float(np.clip(smallness**0.3, 0.8, 1.5)),
+            ceiling=ceiling * (1 + 0.2 * tiny),
+            masking=masking,
+        )
 
 
-STILL = Allowance(word_level=2.1, index_level=0, least_index_gain=0, ceiling=3.5, masking=1)
+STILL = Allowance(word_level=2.1, index_level=0, index_tilt=0, least_index_gain=0, ceiling=3.5, masking=1)

@@ -65,7 +65,8 @@ class KeyedResiduals:
                 self._limit(limiter)
 
     def residual(self, chips: np.ndarray) -> np.ndarray:
-        return self._colour * (self._word_part + _under(self._index_gain, self._patterns.index(chips)))
+        index = self._patterns.index(chips, self._allowance.index_tilt)
+        return self._colour * (self._word_part + _under(self._index_gain, index))
 
     def _plan(self, grid: np.ndarray, limiter: Limiter) -> None:
         word_pattern = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))

@@ -15,7 +15,7 @@ from flowmark.reading.reader import Correction, Reader, Reading
 
 BLOCK_FRAMES = 72
 _STRIDE, _EASY_STRIDE = 3, 12
-_EASY_AGREEMENT = 9.0
+_EASY_AGREEMENT, _PLAIN_AGREEMENT = 9.0, 6.0
 _CARRIES_AGREEMENT = 4.0
 _MAX_SEARCH_PAUSE = 8
 _SEARCH_MARGIN = 3.0
@@ -138,7 +138,7 @@ class Scan:
                 self._correction = self._sampled[-1]
         self._soft.append(soft)
         agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs.values()]
-        self._stride = _EASY_STRIDE if max(agreements, default=0) > _EASY_AGREEMENT else _STRIDE
+        self._stride = _EASY_STRIDE if max(agreements, default=0) > _PLAIN_AGREEMENT else _STRIDE
 
     def _unexplained(self, soft: np.ndarray) -> np.ndarray:
         """Which samples carry no proved ID, after trying to prove one from them, whole and in parts."""

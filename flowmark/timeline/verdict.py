@@ -81,9 +81,7 @@ def _fill_in(indices: np.ndarray, notes: FrameNotes, explained: np.ndarray, doub
         indices[frame] = indices[frame - 1]
     for gap in _stretches((indices == UNKNOWN) & ~explained, indices):
         frames = np.arange(gap.start, gap.end)
-        fits = gap.length_confirmed or (
-            gap.start == len(indices) - 1 > 0 and notes.is_copy[-1] and indices[-2] != UNKNOWN
-        )
+        fits = gap.length_confirmed or (gap.start == len(indices) - 1 > 0 and indices[-2] != UNKNOWN)
         if fits and not doubtful[frames].any() and notes.novelty[frames].max() <= STRANGE_NOVELTY:
             indices[frames] = frames - gap.start + (indices[gap.start - 1] + 1 if gap.start else 0)
 

@@ -124,7 +124,7 @@ def _embedded() -> Iterator[None]:
         reread_settings()
         cores = max(1, int(get_num_cpus()))  # Unlike os.cpu_count, this respects a container's limit.
         workers_environment = {"HOME": str(Path.home())}  # For credentials and model caches.
-        with _environment(private_home(Path(scratch))):
+        with _environment(private_home(Path(scratch))), _core_log_off():
             context = ray.init(
                 address="local",
                 num_cpus=_CPUS_PER_CORE * cores,
@@ -136,6 +136,19 @@ def _embedded() -> Iterator[None]:
             )
         with context:
             yield
+
+
+@contextmanager
+def _core_log_off() -> Iterator[None]:
+    """Ray's core logs a false error about each actor pool of Ray Data, and when told not to, logs that instead."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere, _environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}):
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from flowmark.reading.reader import Correction, Reader
 
 BOOSTS = (1.0, 1.6, 2.5)
 """When the mark does not read back, it is written again this many times as strong as asked."""
+_SMALLEST_SIDE = 96
 _READ_BACK_PLACES = 4
 _THOROUGH_STRIDE, _THOROUGH_SAMPLES = 6, 48
 _DEFAULT_ENCODING = Encoding()
@@ -70,9 +71,16 @@ def embed(
             continue
     raise UnreadableMarkError(
         f"The mark could not be read back from {destination.name} even at {BOOSTS[-1]:g} times the strength, so "
-        "nothing was written. The picture is too small or too noisy, or the encoding too coarse: lower --crf or use "
-        "--lossless."
+        f"nothing was written. {_likely_cause(source)}"
     )
+
+
+def _likely_cause(source: Path) -> str:
+    with closing(read_pictures(source)) as pictures:
+        frame = next(pictures).frame
+    if min(frame.width, frame.height) < _SMALLEST_SIDE:
+        return f"At {frame.width}x{frame.height} it is too small: a mark needs about {_SMALLEST_SIDE} pixels each way."
+    return "The picture is too small or too noisy, or the encoding too coarse: lower --crf or use --lossless."
 
 
 @dataclass

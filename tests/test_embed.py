@@ -69,7 +69,7 @@ def test_stills_are_marked(name, mode, source, key, tmp_path):
 def test_a_mark_that_cannot_be_read_back_leaves_no_file(key, tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
     source = write_video(tmp_path / "in.mp4", [av.VideoFrame.from_ndarray(noise)])
-    with pytest.raises(UnreadableMarkError, match="could not be read back"):
+    with pytest.raises(UnreadableMarkError, match=r"could not be read back.*At 16x16 it is too small"):
         flowmark.embed(source, tmp_path / "out.mp4", key=key)
     assert list(tmp_path.iterdir()) == [source]
 

@@ -25,12 +25,14 @@ NAMES = ("clean", "h264 crf 23", "h264 crf 30", "h264 crf 40", "crop 0.71", "com
 PEER_BITS = 32
 # The frames that FlowMark's scan reads of a short clip.
 _READ_STRIDE = 3
+_PEERS_STRENGTH = 2.25  # Nearer to their PSNR.
 
 
 def compare_robustness(videos: Sequence[Path], model: Model, frames: int, pixels: int) -> None:
     _load_rivagan()
     methods: dict[str, Callable[[Trial, Frames], list[float]]] = {
-        f"FlowMark, {WORD_BITS} bits": partial(_flowmark, model),
+        f"FlowMark, {WORD_BITS} bits": partial(_flowmark, model, 1.0),
+        f"FlowMark at strength {_PEERS_STRENGTH:g}": partial(_flowmark, model, _PEERS_STRENGTH),
         f"RivaGAN, {PEER_BITS} bits": partial(_peer, "rivaGan"),
         f"dwtDctSvd, {PEER_BITS} bits": partial(_peer, "dwtDctSvd"),
     }
@@ -66,8 +68,8 @@ def _figures(trial: Trial, original: Frames, marked: Frames, accuracy: Callable[
     return [psnr(original, marked), *(found[name] for name in NAMES)]
 
 
-def _flowmark(model: Model, trial: Trial, original: Frames) -> list[float]:
-    marker, marked = Marker(model, trial.key, trial.id), []
+def _flowmark(model: Model, strength: float, trial: Trial, original: Frames) -> list[float]:
+    marker, marked = Marker(model, trial.key, trial.id, strength), []
     for frame in original:
         copy = av.VideoFrame.from_ndarray(frame.to_ndarray().copy(), "yuv420p")
         copy.colorspace, copy.color_range = frame.colorspace, frame.color_range

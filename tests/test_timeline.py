@@ -142,3 +142,9 @@ def test_scattered_drops_are_all_counted(seed, share):
     timeline = judged(shown, 14, seed)
     assert timeline.indices == shown.tolist()
     assert sum(edit.removed for edit in timeline.edits) == 60 - len(shown)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 12), st.integers(0, 30))
+def test_footage_put_in_place_of_a_cut_gets_no_index(seed, added, more_removed):
+    shown = [*span(0, 10), *span(12, 30), *[FOREIGN] * added, *span(30 + added + more_removed, 110)]
+    assert judged(shown, 12, seed).indices == [None if index == FOREIGN else index for index in shown]

@@ -57,10 +57,10 @@ def _read(decoder: SequenceDecoder, notes: FrameNotes) -> Anchors:
     place((pair, expected[pair[::-1]]) for pair in map(np.array, exchanged_pairs(decoder, strays, expected, agreement)))
     _forget_false_repeats(indices, agreement, notes.is_copy)
     if (indices != np.arange(decoder.frames))[indices != UNKNOWN].any():
-        suspect = notes.is_blend | (notes.novelty > STRANGE_NOVELTY)
+        strange = notes.novelty > STRANGE_NOVELTY
         if among_edits:
-            place(in_order(decoder, indices, agreement > _PLAIN_AGREEMENT, suspect))
-        place(in_order(decoder, indices, indices != UNKNOWN, suspect))
+            place(in_order(decoder, indices, agreement > _PLAIN_AGREEMENT, strange, notes.is_blend))
+        place(in_order(decoder, indices, indices != UNKNOWN, strange, notes.is_blend))
         place([at_home(decoder, indices, expected)])
     return Anchors(indices, agreement)
 

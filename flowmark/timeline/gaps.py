@@ -10,18 +10,18 @@ import numpy as np
 
 from flowmark.timeline.sequence import SequenceDecoder, log_odds
 
-_MOST_CHOICES = 48
+_FEW_CHOICES, _MOST_CHOICES = 10, 48
 _HINT_AGREEMENT, _CLEAR_AGREEMENT = 1.5, 3.4
 _OPEN_END_SPEED = 3
-_OPEN_END_LOG_ODDS = 3.0
+_PROVING_LOG_ODDS = 2.5
 Placing = tuple[np.ndarray, np.ndarray]
 """Frames, and their indices."""
 
 
 def in_order(
-    decoder: SequenceDecoder, indices: np.ndarray, plain: np.ndarray, suspect: np.ndarray
+    decoder: SequenceDecoder, indices: np.ndarray, plain: np.ndarray, strange: np.ndarray, is_blend: np.ndarray
 ) -> Iterator[Placing]:
-    """Frames between `plain` ones, and rising indices that they show. A `suspect` frame may well have none."""
+    """Frames between `plain` ones, and rising indices that they show. A `strange` one may begin other footage."""
     anchors, taken = np.flatnonzero(plain).tolist(), set(indices[plain].tolist())
     for before, after in pairwise([*anchors, len(indices)]):
         frames, is_open = np.arange(before + 1, after), after == len(indices)
@@ -34,12 +34,16 @@ def in_order(
         agreements = decoder.cross_agreement(frames, choices)
         chosen = _best_rising(log_odds(agreements))
         found = agreements[np.arange(len(frames)), chosen]
-        if is_open and log_odds(found).mean() < _OPEN_END_LOG_ODDS:
-            continue
-        shown = found > np.where(suspect[frames], _CLEAR_AGREEMENT, _HINT_AGREEMENT)
+        unread = indices[frames] < 0
+        # Among many choices, other footage always finds some that it seems to show.
+        if unread.any() and (is_open or len(choices) > _FEW_CHOICES or strange[frames].any()):
+            proved = log_odds(found[unread]).sum() > _PROVING_LOG_ODDS * unread.sum() + np.log(len(choices))
+            shown = proved & (found > _HINT_AGREEMENT)
+        else:
+            shown = found > np.where(is_blend[frames], _CLEAR_AGREEMENT, _HINT_AGREEMENT)
         # What was read before stands, unless the frame clearly shows this index too.
-        sure = np.where(indices[frames] < 0, shown, found > _CLEAR_AGREEMENT - 0.5)
-        if (sure | (indices[frames] < 0) | (indices[frames] == choices[chosen])).all():
+        sure = np.where(unread, shown, found > _CLEAR_AGREEMENT - 0.5)
+        if (sure | unread | (indices[frames] == choices[chosen])).all():
             yield frames[sure], choices[chosen][sure]
 
 

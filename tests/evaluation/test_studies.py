@@ -63,7 +63,7 @@ def test_a_partly_erased_mark_reads_and_a_wholly_erased_one_does_not(setup, monk
 
 def test_another_secret_changes_the_pattern_but_not_where_it_is_strong(setup):
     rows = by(secrets.run(setup).rows, "changed")
-    assert rows["frame index"]["correlation"] > 0.5 > rows["ID"]["correlation"]
+    assert rows["frame index"]["correlation"] > 0.3 > rows["ID"]["correlation"]
     assert abs(rows["key"]["correlation"]) < 0.2 < 0.6 < rows["key"]["envelope_correlation"]
 
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from flowmark.model.folder import DECODER_GRAPH, SHIPPED
 from pipelines import registry
+from pipelines.service.errors import log
 from pipelines.tracking import Experiment
 from tests.service.clients import wait_for
 from tests.service.conftest import running
@@ -11,7 +12,9 @@ from tests.service.conftest import running
 
 def test_a_new_champion_drops_no_request_and_a_broken_one_is_passed_over(key, still, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    monkeypatch.setattr("pipelines.service.models.log.propagate", True)
+    # Earlier use of Ray leaves its loggers quiet, and cut off from the root, where caplog listens.
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    caplog.set_level("WARNING", log.name)
     experiment = Experiment()
     broken = shutil.copytree(SHIPPED, tmp_path / "broken")
     (broken / DECODER_GRAPH).write_bytes(b"not a graph")

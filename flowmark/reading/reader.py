@@ -81,7 +81,7 @@ class Reader:
 
     def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
         """A closer reading of the same `grids` together. What it adds is shared among them."""
-        if reading.maps is None or len(grids) == 1:
+        if reading.maps is None:
             return reading
         shift = reading.correction.pose.shift
         evidence = pooled(reading.maps, self._evidence(grids.mean(0)[None], reading.correction)[0], fresh)

@@ -16,12 +16,12 @@ from typing import Any
 import psutil
 
 from flowmark.keys import load_key
+from flowmark.ledger.folder import Ledger
 from flowmark.model.runtime import Model
-from pipelines.archive.ledger import Ledger
+from flowmark.storage.location import Location
 from pipelines.archive.pool import Progress
 from pipelines.archive.run import Marking, archive
 from pipelines.cluster import LEAN_SETTINGS, private_home
-from pipelines.storage import Location
 
 _WORKER_NODES = 3
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipelines.archive.rows import Row
+    from flowmark.ledger.rows import Row
 
 _FILES_PER_FOLDER = 1000
 _UNDER_WAY_FILES = 50
@@ -44,7 +44,7 @@ def _name(number: int) -> str:
 def _rows(count: int, values: Callable[[int], dict[str, Any]]) -> Iterator["Row"]:
     """Rows as wide and as random as real ones."""
     from flowmark.keys import load_key
-    from pipelines.archive.rows import Row
+    from flowmark.ledger.rows import Row
 
     same = {"key_fingerprint": load_key().fingerprint, "status": "marked", "codec": "h264", "model": "0" * 16}
     for number in range(count):
@@ -57,9 +57,9 @@ def _rows(count: int, values: Callable[[int], dict[str, Any]]) -> Iterator["Row"
 
 def tree(folder: str, count: str) -> None:
     """Tiny sources in `in`, and in `finished` an archive of them. Planning never opens a file."""
-    from pipelines.archive.ledger import Ledger
-    from pipelines.archive.listing import state_of
-    from pipelines.storage import Location
+    from flowmark.ledger.folder import Ledger
+    from flowmark.storage.listing import state_of
+    from flowmark.storage.location import Location
 
     source, finished = Location.parse(folder) / "in", Location.parse(folder) / "finished"
 
@@ -79,13 +79,13 @@ def start(source: str, destination: str) -> dict[str, float]:
     import psutil
 
     from flowmark.keys import load_key
+    from flowmark.ledger.folder import Ledger
     from flowmark.model.runtime import Model
-    from pipelines.archive.ledger import Ledger
+    from flowmark.storage.location import Location
     from pipelines.archive.plan import plan
     from pipelines.archive.pool import Progress
     from pipelines.archive.run import Marking, archive
     from pipelines.archive.worklist import Worklist
-    from pipelines.storage import Location
 
     files, outputs, started = Location.parse(source), Location.parse(destination), time.perf_counter()
     with Worklist.temporary() as worklist:
@@ -107,8 +107,8 @@ def start(source: str, destination: str) -> dict[str, float]:
 
 
 def ledger(folder: str, count: str, video_id: str) -> None:
-    from pipelines.archive.ledger import Ledger
-    from pipelines.storage import Location
+    from flowmark.ledger.folder import Ledger
+    from flowmark.storage.location import Location
 
     middle = int(count) // 2
     Ledger(Location.parse(folder)).append(
@@ -118,7 +118,7 @@ def ledger(folder: str, count: str, video_id: str) -> None:
 
 def look_up(folder: str, video_id: str) -> dict[str, float]:
     from flowmark.keys import load_key
-    from pipelines.archive.ledger import Ledger
+    from flowmark.ledger.folder import Ledger
 
     started = time.perf_counter()
     opened = Ledger.open(folder)

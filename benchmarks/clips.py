@@ -14,8 +14,8 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 import flowmark
-from flowmark.media.atomic import atomic_output
 from flowmark.media.reader import read_pictures
+from flowmark.storage.atomic import atomic_output
 
 SAMPLE = Path(flowmark.__file__).parent / "sample" / "big_buck_bunny.mp4"
 CACHE = Path(tempfile.gettempdir()) / "flowmark-benchmark-clips"

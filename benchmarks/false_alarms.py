@@ -12,14 +12,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowmark.carriers import WORD_SLOTS, Carriers
 from flowmark.detection import new_identifier, scan_pictures
+from flowmark.format.carriers import WORD_SLOTS, Carriers
+from flowmark.format.payload import ID_BITS, Code, false_alarm
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
 from flowmark.model.runtime import Model
-from flowmark.payload import ID_BITS, Code, false_alarm
 from flowmark.reading.geometry import PoseFinder
 from flowmark.reading.reader import Reader
 

@@ -16,10 +16,10 @@ from flowmark import Model
 from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.metrics import psnr
 from flowmark.evaluation.protocol import VIDEO, Frames, apply_all
+from flowmark.format.payload import WORD_BITS
 from flowmark.marking.marker import Marker
-from flowmark.media.codec import EXACT_CONVERSION
 from flowmark.media.picture import Picture
-from flowmark.payload import WORD_BITS
+from flowmark.media.round_trip import EXACT_CONVERSION
 
 NAMES = ("clean", "h264 crf 23", "h264 crf 30", "h264 crf 40", "crop 0.71", "combined crf 30")
 PEER_BITS = 32

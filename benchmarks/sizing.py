@@ -19,7 +19,7 @@ from clips import FRAMES_PER_SECOND, SAMPLE, clip
 from speed import _MAXRSS_PER_MEGABYTE, Clip, run_flowmark
 from tables import print_header, print_row
 
-from flowmark.media.codec import CodecName, round_trip
+from flowmark.media.round_trip import CodecName, round_trip
 from flowmark.training.clips import cut
 from flowmark.training.recipe import load_recipe
 from flowmark.training.samples import make_sample, native_clip

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flowmark.errors import DamagedMediaError
+from flowmark.format.payload import Code, KnownIds, parse_id, word_text
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.media.picture import Picture
 from flowmark.media.reader import header_frame_count, read_pictures, sample_grids, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.payload import Code, KnownIds, parse_id, word_text
 from flowmark.reading.identify import Identifier
 from flowmark.reading.reader import Correction, Reader
 from flowmark.reading.scan import Scan, Segment

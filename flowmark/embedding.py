@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from flowmark.errors import UnreadableMarkError
+from flowmark.format.payload import ID_DIGITS, Code, KnownIds, new_id, parse_id, signs, word_text
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
 from flowmark.media.rewrite import Encoding, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.payload import ID_DIGITS, Code, KnownIds, new_id, parse_id, signs, word_text
 from flowmark.reading.identify import Identifier
 from flowmark.reading.reader import Correction, Reader
 

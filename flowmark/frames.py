@@ -8,12 +8,12 @@ import numpy as np
 
 from flowmark.detection import Detection, detect_pictures
 from flowmark.errors import InputError
+from flowmark.format.payload import parse_id
 from flowmark.keys import KeySource, resolve_key
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media import planes
 from flowmark.media.picture import Picture
 from flowmark.model.runtime import ModelSource, load_model
-from flowmark.payload import parse_id
 from flowmark.verification import Verification, verify_pictures
 
 Frames = Any

@@ -10,12 +10,12 @@ import numpy as np
 
 from flowmark.detection import conclude, new_identifier, until_damage
 from flowmark.errors import InputError
-from flowmark.frame_index import IndexCode
+from flowmark.format.frame_index import IndexCode
+from flowmark.format.payload import KnownIds, parse_id
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.payload import KnownIds, parse_id
 from flowmark.reading.reader import Reader
 from flowmark.reading.scan import Scan, Segment
 from flowmark.timeline.anchors import Anchors, find_anchors

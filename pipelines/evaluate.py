@@ -16,9 +16,9 @@ from flowmark.errors import InputError
 from flowmark.evaluation.measure import Row, Trial, measure
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
 from flowmark.model.runtime import Model
+from flowmark.storage.location import Location
 from pipelines.cluster import Cluster
 from pipelines.model_files import ModelFiles
-from pipelines.storage import Location
 from pipelines.tracking import Experiment
 
 _SAMPLE = "big_buck_bunny.mp4"

@@ -11,7 +11,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from flowmark.errors import InputError
-from pipelines.storage import data_folder
+from flowmark.storage.location import data_folder
 
 MODEL_NAME = "flowmark"
 ARTIFACT = "model"

@@ -17,11 +17,11 @@ from flowmark.evaluation.studies.study import Result, Setup
 from flowmark.evaluation.summary import markdown_table
 from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
+from flowmark.storage.location import Location
 from flowmark.training.clips import CLIP_FRAMES, first_clips
 from pipelines.corpus.sharding import PARTS
 from pipelines.corpus.shards import TRAIN, Manifest, Rows, is_sharded
 from pipelines.corpus.splitting import varied
-from pipelines.storage import Location
 from pipelines.tracking import Experiment
 
 TABLE, PLOT = "table.md", "plot.png"

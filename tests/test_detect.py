@@ -7,9 +7,9 @@ import pytest
 import flowmark
 from flowmark.detection import detect_pictures
 from flowmark.evaluation.protocol import VIDEO, Distortion, brightness, crop, hue, perspective, rotate
-from flowmark.media.codec import round_trip
+from flowmark.format.payload import Code, signs
 from flowmark.media.picture import Picture
-from flowmark.payload import Code, signs
+from flowmark.media.round_trip import round_trip
 from flowmark.reading.reader import Correction, Reader
 from tests.footage import frames_of, write_video
 

@@ -10,7 +10,7 @@ from PIL import Image
 import flowmark
 from flowmark.errors import UnreadableMarkError
 from flowmark.evaluation import metrics
-from flowmark.media.codec import round_trip
+from flowmark.media.round_trip import round_trip
 from tests.footage import frames_of, write_video
 
 ID = "00112233aabbccdd"

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flowmark.errors import InputError
-from flowmark.frame_index import INDEX_PERIOD, IndexCode
+from flowmark.format.frame_index import INDEX_PERIOD, IndexCode
+from flowmark.format.payload import WORD_BITS, Code, KnownIds, false_alarm, parse_id, signs
 from flowmark.keys import Key
-from flowmark.payload import WORD_BITS, Code, KnownIds, false_alarm, parse_id, signs
 from flowmark.reading.identify import Identifier
 
 KEY = Key(bytes(range(32)))

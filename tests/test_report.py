@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from flowmark.errors import InputError
-from flowmark.report import MAX_PICTURED, write_report
-from flowmark.summaries import describe_edit, describe_stretch, describe_verdict
+from flowmark.reports.page import MAX_PICTURED, write_report
+from flowmark.reports.summaries import describe_edit, describe_stretch, describe_verdict
 from flowmark.timeline.edits import Edit
 from flowmark.timeline.verdict import Stretch
 from flowmark.verification import Verification

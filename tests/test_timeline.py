@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flowmark.frame_index import IndexCode
+from flowmark.format.frame_index import IndexCode
+from flowmark.format.payload import Code
 from flowmark.keys import Key
-from flowmark.payload import Code
 from flowmark.timeline.anchors import find_anchors
 from flowmark.timeline.chips import FrameNotes
 from flowmark.timeline.sequence import SequenceDecoder

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from flowmark.cli.commands import add_commands
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import FlowMarkError, InputError
 
 __all__ = ["Outcome", "add_command", "build_parser", "run"]

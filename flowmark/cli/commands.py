@@ -6,13 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
+    from flowmark.format.payload import KnownIds
     from flowmark.media.rewrite import Encoding
     from flowmark.model.runtime import Model
-    from flowmark.payload import KnownIds
     from flowmark.verification import FrameCount
 
 
@@ -107,7 +107,7 @@ def _embed(args: argparse.Namespace) -> Outcome:
 
 def run_detect(args: argparse.Namespace, known: "Sequence[str] | KnownIds" = ()) -> Outcome:
     from flowmark.detection import detect
-    from flowmark.summaries import describe_detection
+    from flowmark.reports.summaries import describe_detection
 
     result = detect(
         args.file, expect=args.expect, known=known, scan_all=args.scan_all, key=args.key_file, model=open_model(args)
@@ -121,7 +121,7 @@ def run_verify(
     frames: "FrameCount" = None,
     source_of: Callable[[str], str | None] = lambda _: None,
 ) -> Outcome:
-    from flowmark.summaries import describe_verification
+    from flowmark.reports.summaries import describe_verification
     from flowmark.verification import verify
 
     if args.report and args.report.suffix.lower() not in (".html", ".htm"):
@@ -131,7 +131,7 @@ def run_verify(
     model, frames = open_model(args), frames if args.frames is None else args.frames
     result = verify(args.file, expect=args.expect, known=known, original_frames=frames, key=args.key_file, model=model)
     if args.report:
-        from flowmark.report import write_report
+        from flowmark.reports.page import write_report
 
         write_report(result, args.file, args.report, result.id and source_of(result.id))
     return Outcome(asdict(result), describe_verification(result), 0 if result.verdict == "intact" else 1)

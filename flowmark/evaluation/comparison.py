@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowmark.carriers import GRID
 from flowmark.detection import detect_pictures
 from flowmark.evaluation import temporal
 from flowmark.evaluation.measure import Row, Trial, measure, nominal_message
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, Frames, apply_all
+from flowmark.format.carriers import GRID
+from flowmark.format.payload import WORD_BITS
 from flowmark.keys import Key
-from flowmark.media.codec import round_trip
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still
+from flowmark.media.round_trip import round_trip
 from flowmark.model.runtime import Model
-from flowmark.payload import WORD_BITS
 from flowmark.verification import verify_pictures
 
 SHORTEST_CLIP = 16

@@ -11,18 +11,18 @@ from typing import Any
 import av
 import numpy as np
 
-from flowmark.carriers import Carriers, repeat
 from flowmark.detection import detect_pictures
 from flowmark.evaluation import metrics, temporal
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
+from flowmark.format.carriers import Carriers, repeat
+from flowmark.format.patterns import Patterns
+from flowmark.format.payload import signs, word_text
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model
-from flowmark.patterns import Patterns
-from flowmark.payload import signs, word_text
 from flowmark.verification import verify_pictures
 
 PROTOCOL_FRAMES = 72

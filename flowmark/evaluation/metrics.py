@@ -20,7 +20,7 @@ import cv2
 import numpy as np
 
 from flowmark.errors import InputError
-from flowmark.media.codec import EXACT_CONVERSION, round_trip
+from flowmark.media.round_trip import EXACT_CONVERSION, round_trip
 
 if TYPE_CHECKING:
     from torch import nn

@@ -15,7 +15,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.random import Generator
 
-from flowmark.media.codec import EXACT_CONVERSION, CodecName, round_trip
+from flowmark.media.round_trip import EXACT_CONVERSION, CodecName, round_trip
 
 Frames = list[av.VideoFrame]
 Edit = Callable[[np.ndarray, Generator], np.ndarray]

@@ -12,8 +12,8 @@ from numpy.random import Generator
 
 from flowmark.evaluation.protocol import Frames
 from flowmark.media import planes
-from flowmark.media.codec import round_trip
 from flowmark.media.picture import Picture
+from flowmark.media.round_trip import round_trip
 from flowmark.verification import Verification
 
 FOREIGN = -1.0

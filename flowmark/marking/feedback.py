@@ -6,7 +6,7 @@ against, and gives a hard shot more strength and an easy one less.
 
 import numpy as np
 
-from flowmark.carriers import SLOTS
+from flowmark.format.carriers import SLOTS
 
 USUAL_MARGIN = 6.0
 ADAPTATION = 0.35

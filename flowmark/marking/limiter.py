@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from flowmark.carriers import GRID
+from flowmark.format.carriers import GRID
 from flowmark.marking.allowance import Allowance
 from flowmark.media.picture import Picture
 

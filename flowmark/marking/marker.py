@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from flowmark.errors import InputError
-from flowmark.frame_index import IndexCode
+from flowmark.format.frame_index import IndexCode
+from flowmark.format.payload import Code, signs
 from flowmark.keys import Key
 from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
 from flowmark.media.picture import Picture
 from flowmark.media.shots import CutFinder
 from flowmark.model.runtime import Model
-from flowmark.payload import Code, signs
 
 MAX_STRENGTH = 8.0
 _FIRST_MOTION, _MOTION_MEMORY = 4.0, 8

@@ -4,7 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from flowmark.carriers import GRID, TILE, Carriers, repeat, slot_symbols
+from flowmark.format.carriers import GRID, TILE, Carriers, repeat, slot_symbols
+from flowmark.format.patterns import Patterns, message_cover
 from flowmark.keys import Key
 from flowmark.marking.allowance import STILL, Allowance
 from flowmark.marking.feedback import Feedback
@@ -12,7 +13,6 @@ from flowmark.marking.limiter import Limiter, stretched
 from flowmark.media.picture import Picture, grid_to_rgb
 from flowmark.model.config import POLARITY
 from flowmark.model.runtime import Model
-from flowmark.patterns import Patterns, message_cover
 from flowmark.reading.geometry import PoseFinder
 
 _LEAST_MEAN_GAIN = 0.3

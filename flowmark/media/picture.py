@@ -6,8 +6,8 @@ from functools import cache
 import av
 import numpy as np
 
-from flowmark.carriers import GRID
 from flowmark.errors import InputError
+from flowmark.format.carriers import GRID
 from flowmark.media import planes
 from flowmark.media.orientation import Orientation
 

@@ -11,11 +11,11 @@ import numpy as np
 from av.container import InputContainer
 
 from flowmark.errors import InputError
-from flowmark.media.decoding import TrackDecoder, packets
 from flowmark.media.picture import Picture
-from flowmark.media.source import Source
-from flowmark.media.stills import read_stills, still_kind
-from flowmark.media.timing import frame_rate, time_base_of
+from flowmark.media.reading.decoding import TrackDecoder, packets
+from flowmark.media.reading.source import Source
+from flowmark.media.reading.timing import frame_rate, time_base_of
+from flowmark.media.stills.reading import read_stills, still_kind
 
 
 def is_still(path: Path) -> bool:

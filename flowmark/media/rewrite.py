@@ -4,16 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flowmark.errors import InputError
-from flowmark.media.atomic import atomic_output
-from flowmark.media.containers import CONTAINERS
-from flowmark.media.encoders import Encoding
-from flowmark.media.result import Marker, Rewritten
-from flowmark.media.source import Source
-from flowmark.media.still_writer import STILL_SUFFIXES, rewrite_still
-from flowmark.media.stills import still_kind
-from flowmark.media.transcode import rewrite_video
+from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.reading.source import Source
+from flowmark.media.stills.reading import still_kind
+from flowmark.media.stills.writing import STILL_SUFFIXES, rewrite_still
+from flowmark.media.writing.encoders import Encoding
+from flowmark.media.writing.result import PictureChange, Rewritten
+from flowmark.media.writing.transcode import rewrite_video
+from flowmark.storage.atomic import atomic_output
 
-__all__ = ["Encoding", "Marker", "Rewritten", "rewrite"]
+__all__ = ["Encoding", "PictureChange", "Rewritten", "rewrite"]
 
 _DEFAULT_ENCODING = Encoding()
 
@@ -21,7 +21,7 @@ _DEFAULT_ENCODING = Encoding()
 def rewrite(
     source: Path,
     destination: Path,
-    make_marker: Callable[[], Marker],
+    make_marker: Callable[[], PictureChange],
     encoding: Encoding = _DEFAULT_ENCODING,
     *,
     overwrite: bool = False,

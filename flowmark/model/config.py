@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flowmark.carriers import INDEX_CHIPS, RADII
 from flowmark.errors import InputError
-from flowmark.frame_index import INDEX_BITS
-from flowmark.payload import WORD_BITS
+from flowmark.format.carriers import INDEX_CHIPS, RADII
+from flowmark.format.frame_index import INDEX_BITS
+from flowmark.format.payload import WORD_BITS
 
 POLARITY = (1, -1, -1)
 """The pattern's sign in Y, Cb and Cr. Brighter and greener moves R, G and B least for a level in each plane."""

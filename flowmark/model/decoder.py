@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flowmark.carriers import GRID
+from flowmark.format.carriers import GRID
 from flowmark.model.blocks import UNet, conv_block, enlarge, shrink
 from flowmark.model.config import POLARITY, ModelConfig
 from flowmark.model.embedder import MESSAGE_GRID

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flowmark.carriers import GRID
+from flowmark.format.carriers import GRID
 from flowmark.model.blocks import UNet, conv_block, enlarge, shrink
 from flowmark.model.colour import BLACK_LEVEL, LUMA_LEVELS, from_rgb, to_rgb
 from flowmark.model.config import POLARITY, ModelConfig

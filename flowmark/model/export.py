@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from flowmark.carriers import GRID
+from flowmark.format.carriers import GRID
 from flowmark.model import folder as layout
 from flowmark.model.decoder import Decoder
 from flowmark.model.embedder import Embedder, Embedding

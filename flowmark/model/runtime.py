@@ -14,7 +14,7 @@ from flowmark.model import folder as layout
 DEVICES = ("auto", "cpu", "cuda")
 
 
-class Embedded(NamedTuple):
+class EmbedderOutput(NamedTuple):
     """`Embedding`, as arrays."""
 
     output: np.ndarray
@@ -47,8 +47,8 @@ class Model:
         with (self.folder / layout.WEIGHTS).open("rb") as weights:
             return hashlib.file_digest(weights, "sha256").hexdigest()[:16]
 
-    def embed(self, grids: np.ndarray, messages: np.ndarray) -> Embedded:
-        return Embedded(*self._run("embedder", grid=grids, message=messages))
+    def embed(self, grids: np.ndarray, messages: np.ndarray) -> EmbedderOutput:
+        return EmbedderOutput(*self._run("embedder", grid=grids, message=messages))
 
     def decode(self, grids: np.ndarray) -> Decoded:
         evidence, mask = self._run("decoder", grid=grids)

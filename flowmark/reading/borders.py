@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from flowmark.carriers import GRID
+from flowmark.format.carriers import GRID
 from flowmark.reading.pose import CENTRE, Pose
 
 _FILL_TOLERANCE = 2.5

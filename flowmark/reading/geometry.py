@@ -10,8 +10,8 @@ from functools import cache
 import cv2
 import numpy as np
 
-from flowmark.carriers import FREQUENCIES, GRID, PILOT_SLOTS, RADII, RINGS, TILE, WORD_SLOTS, Carriers, repeat
-from flowmark.carriers import fold as fold_tiles
+from flowmark.format.carriers import FREQUENCIES, GRID, PILOT_SLOTS, RADII, RINGS, TILE, WORD_SLOTS, Carriers, repeat
+from flowmark.format.carriers import fold as fold_tiles
 from flowmark.model.config import amplitudes
 from flowmark.reading import lattice
 from flowmark.reading.pose import CENTRE, Pose, homography, shift_phasors

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowmark.format.payload import FALSE_ALARM_LIMIT, ID_BITS, Code, KnownIds, false_alarm, signs
 from flowmark.keys import Key
-from flowmark.payload import FALSE_ALARM_LIMIT, ID_BITS, Code, KnownIds, false_alarm, signs
 
 # Each kind of test gets a share of the budget, so that many unlikely tests do not blunt the few likely ones.
 _SHARES = {"blind": 0.3, "blind, part": 0.1, "known": 0.5, "known, part": 0.1}

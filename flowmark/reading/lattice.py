@@ -11,7 +11,7 @@ from itertools import combinations
 import cv2
 import numpy as np
 
-from flowmark.carriers import FREQUENCIES, GRID, RADII, TILE
+from flowmark.format.carriers import FREQUENCIES, GRID, RADII, TILE
 
 _PADDED = 3 * GRID
 _POINTS = (FREQUENCIES[RADII < 0.185] / TILE).astype(np.float32)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from flowmark.carriers import FREQUENCIES, GRID, TILE
+from flowmark.format.carriers import FREQUENCIES, GRID, TILE
 
 CENTRE = (GRID - 1) / 2
 _TO_CENTRED = np.array([[1, 0, -CENTRE], [0, 1, -CENTRE], [0, 0, 1]])

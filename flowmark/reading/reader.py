@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from flowmark.carriers import WORD_SLOTS, Carriers, slot_symbols
+from flowmark.format.carriers import WORD_SLOTS, Carriers, slot_symbols
+from flowmark.format.patterns import message_cover
+from flowmark.format.payload import WORD_BITS, signs
 from flowmark.keys import Key
 from flowmark.model.runtime import Model
-from flowmark.patterns import message_cover
-from flowmark.payload import WORD_BITS, signs
 from flowmark.reading.borders import pose_inside_border
 from flowmark.reading.geometry import Fit, PoseFinder
 from flowmark.reading.pooling import pooled

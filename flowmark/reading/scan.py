@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from flowmark.format.payload import WORD_BITS
 from flowmark.media.picture import Picture
 from flowmark.media.shots import CutFinder
-from flowmark.payload import WORD_BITS
 from flowmark.reading.geometry import MAX_POSES
 from flowmark.reading.identify import Identifier, Proof, attribute
 from flowmark.reading.reader import Correction, Reader, Reading

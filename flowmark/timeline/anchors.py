@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowmark.carriers import INDEX_CHIPS
+from flowmark.format.carriers import INDEX_CHIPS
 from flowmark.timeline.chips import FrameNotes
 from flowmark.timeline.exchanges import exchanged_pairs
 from flowmark.timeline.gaps import Placing, at_home, in_order

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from flowmark.carriers import GRID, TILE
+from flowmark.format.carriers import GRID, TILE
 from flowmark.model.config import POLARITY
 from flowmark.reading.geometry import PoseFinder
 from flowmark.reading.reader import Correction, Reader

@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from flowmark.frame_index import INDEX_PERIOD
+from flowmark.format.frame_index import INDEX_PERIOD
 from flowmark.timeline.sequence import FOREIGN, SequenceDecoder, log_odds, wrapped
 
 FAINT_AGREEMENT = 2.5

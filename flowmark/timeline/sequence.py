@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowmark.frame_index import INDEX_PERIOD, IndexCode
+from flowmark.format.frame_index import INDEX_PERIOD, IndexCode
 from flowmark.timeline.chips import as_bytes
 
 FOREIGN = -1

@@ -14,10 +14,10 @@ import pyarrow as pa
 from av.video.frame import PictureType
 from av.video.reformatter import ColorRange, Colorspace
 
-from flowmark.media.codec import EXACT_CONVERSION
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
+from flowmark.media.round_trip import EXACT_CONVERSION
 
 FORMAT_VERSION = 1
 CLIP_FRAMES = 16

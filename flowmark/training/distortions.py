@@ -1,4 +1,4 @@
-"""The training distortions of the paper's section 7, except the video codecs (`flowmark.media.codec`).
+"""The training distortions of the paper's section 7, except the video codecs (`flowmark.media.round_trip`).
 
 Each draws one set of parameters for a whole clip, [T, 3, H, W] RGB in [0, 1]. Severity 1 gives the paper's range and
 0 the identity, or nearly. Where the paper says only "high" or "low", the range is our choice.

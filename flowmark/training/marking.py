@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flowmark.carriers import FREQUENCIES, GRID, RADII, SLOTS, TILE, WORD_SLOTS
+from flowmark.format.carriers import FREQUENCIES, GRID, RADII, SLOTS, TILE, WORD_SLOTS
+from flowmark.format.payload import WORD_BITS
 from flowmark.model.config import ModelConfig, amplitudes
 from flowmark.model.embedder import Embedder, Embedding
-from flowmark.payload import WORD_BITS
 from flowmark.training.samples import Sample
 
 Batch = dict[str, Tensor]

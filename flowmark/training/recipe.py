@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from flowmark.carriers import GRID, RINGS, TILE
 from flowmark.errors import InputError
+from flowmark.format.carriers import GRID, RINGS, TILE
+from flowmark.format.payload import WORD_BITS
 from flowmark.model.config import COMPACT, PAPER, ModelConfig, checked_settings
-from flowmark.payload import WORD_BITS
 
 WORD_CARRIERS = RINGS * WORD_BITS
 # Stored only when changed. A run is known by a hash of its settings, so older runs would otherwise begin again.

@@ -10,13 +10,13 @@ import cv2
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 
-from flowmark.carriers import GRID, RINGS, SLOTS, Carriers
+from flowmark.format.carriers import GRID, RINGS, SLOTS, Carriers
+from flowmark.format.patterns import Patterns
+from flowmark.format.payload import WORD_BITS
 from flowmark.media import planes
-from flowmark.media.codec import EXACT_CONVERSION
 from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
-from flowmark.patterns import Patterns
-from flowmark.payload import WORD_BITS
+from flowmark.media.round_trip import EXACT_CONVERSION
 from flowmark.training.recipe import Recipe, Stage
 
 Sample = dict[str, np.ndarray]

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from flowmark.media import planes
-from flowmark.media.codec import CodecName, round_trip
+from flowmark.media.round_trip import CodecName, round_trip
 from flowmark.model.embedder import Embedder
 from flowmark.training.clips import CLIP_FRAMES
 from flowmark.training.distortions import drop_frames, window_average

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from flowmark.media.codec import round_trip
 from flowmark.media.picture import Picture
+from flowmark.media.round_trip import round_trip
 from flowmark.model.colour import to_rgb
 from flowmark.training.channel import Route
 from flowmark.training.distortions import STAGE_2_VALUEMETRIC, down_up_resize, random_pose

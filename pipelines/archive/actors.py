@@ -17,15 +17,15 @@ import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from flowmark.errors import FlowMarkError
+from flowmark.storage.location import Location
+from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.dispatcher import Dispatcher
-from pipelines.archive.isolation import Isolated, StartError
 from pipelines.archive.pool import Layout, Pool, Progress
-from pipelines.archive.scratch import scratch_folder
 from pipelines.archive.worker import Bench, OutageError, Work
 from pipelines.archive.worklist import Worklist
 from pipelines.cluster import Cluster
+from pipelines.isolation import Isolated, StartError
 from pipelines.model_files import ModelFiles
-from pipelines.storage import Location
 
 _MAX_TRIES = 3
 _POLL_SECONDS = 0.5

@@ -9,16 +9,16 @@ import numpy as np
 from flowmark.detection import Detection, detect
 from flowmark.embedding import Embedded, embed
 from flowmark.errors import DamagedMediaError, InputError
+from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
-from flowmark.media.containers import CONTAINERS
-from flowmark.media.encoders import Encoding
-from flowmark.media.naming import own_suffix
+from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.containers.naming import own_suffix
 from flowmark.media.reader import header_frame_count, video_tracks
-from flowmark.media.still_writer import STILL_SUFFIXES
+from flowmark.media.stills.writing import STILL_SUFFIXES
+from flowmark.media.writing.encoders import Encoding
 from flowmark.model.runtime import Decoded, Model
-from flowmark.payload import KnownIds
-from pipelines.archive.isolation import Report
 from pipelines.archive.request import mirrored_name, suffix_of
+from pipelines.isolation import Report
 
 # Pictures and video under these names must never pass for documents, although they cannot be marked.
 _OTHER_MEDIA = re.compile(

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flowmark.errors import InputError
-from flowmark.payload import parse_id
+from flowmark.format.payload import parse_id
+from flowmark.storage.location import Location
+from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.request import Request, mirrored_name, suffix_of
-from pipelines.archive.scratch import scratch_folder
-from pipelines.storage import Location
 
 _PARQUET, _TEXT = (".parquet", ".pq"), (".csv", ".tsv", ".txt")
 _HEADINGS = {

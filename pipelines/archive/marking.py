@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flowmark.errors import FlowMarkError
-from flowmark.media.encoders import Encoding
-from flowmark.payload import ID_BITS
-from pipelines.archive.ledger import Ledger
-from pipelines.archive.listing import MISSING, State, state_of
+from flowmark.format.payload import ID_BITS
+from flowmark.ledger.folder import Ledger
+from flowmark.ledger.rows import Row, time_after
+from flowmark.media.writing.encoders import Encoding
+from flowmark.storage.listing import MISSING, State, state_of
+from flowmark.storage.location import Location
 from pipelines.archive.request import suffix_of
-from pipelines.archive.rows import Row, time_after
 from pipelines.archive.worker import Bench, Fetched, Work, patiently
 from pipelines.archive.worklist import Result, Task
-from pipelines.storage import Location
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from itertools import tee
 
 from flowmark.errors import InputError
-from pipelines.archive.ledger import Ledger
-from pipelines.archive.listing import states_of
+from flowmark.ledger.folder import Ledger
+from flowmark.ledger.rows import Row, time_after
+from flowmark.storage.listing import states_of
+from flowmark.storage.location import Location
 from pipelines.archive.request import Request
-from pipelines.archive.rows import Row, time_after
 from pipelines.archive.worklist import Result, Worklist
-from pipelines.storage import Location
 
 _ROWS_PER_FILE = 4096
 

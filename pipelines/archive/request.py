@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from flowmark.errors import InputError
-from flowmark.payload import parse_id
-from pipelines.storage import Location
+from flowmark.format.payload import parse_id
+from flowmark.storage.location import Location
 
 # Formats that can be read but not written, and what their copies are written as. The source's own extension stays in
 # the name, so that a.ogv and a.rm do not meet.

@@ -8,18 +8,18 @@ from itertools import islice
 
 from flowmark.errors import InputError
 from flowmark.keys import Key
+from flowmark.ledger.folder import Ledger
 from flowmark.marking.marker import check_strength
-from flowmark.media.encoders import Encoding
+from flowmark.media.writing.encoders import Encoding
 from flowmark.model.runtime import Model
+from flowmark.storage.listing import state_of
+from flowmark.storage.location import Location
 from pipelines.archive.launch import launch
-from pipelines.archive.ledger import Ledger
-from pipelines.archive.listing import state_of
 from pipelines.archive.marking import MarkingWork
 from pipelines.archive.plan import plan, record_failures
 from pipelines.archive.pool import Pool, Progress
 from pipelines.archive.request import Request
 from pipelines.archive.worklist import Worklist
-from pipelines.storage import Location
 
 MAX_LISTED = 100
 _MERGE_SECONDS = 30

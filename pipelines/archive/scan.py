@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, fields, replace
 
 from flowmark.keys import Key
+from flowmark.ledger.folder import Ledger
 from flowmark.model.runtime import Model
+from flowmark.storage.location import Location
 from pipelines.archive.launch import launch
-from pipelines.archive.ledger import Ledger
 from pipelines.archive.pool import Pool, Progress
 from pipelines.archive.worker import Bench, Fetched, Work
 from pipelines.archive.worklist import Result, Task, Worklist
-from pipelines.storage import Location
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from flowmark.errors import FlowMarkError
+from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
 from flowmark.media.scheduling import THREADS_VARIABLE
-from flowmark.payload import KnownIds
+from flowmark.storage.listing import concerns_one_file, state_of, walk
+from flowmark.storage.location import Location
 from pipelines.archive.decoding import MediaWork
-from pipelines.archive.isolation import Isolated, Report
-from pipelines.archive.listing import concerns_one_file, state_of, walk
 from pipelines.archive.request import printable, suffix_of
 from pipelines.archive.worklist import Result, Task
-from pipelines.storage import Location
+from pipelines.isolation import Isolated, Report
 
 _SPARE_BYTES = 100_000_000
 _MAX_PAUSE_SECONDS = 10

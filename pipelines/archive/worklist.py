@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from flowmark.errors import InputError
-from pipelines.archive.listing import MISSING, state_of, states_of, walk
+from flowmark.storage.listing import MISSING, state_of, states_of, walk
+from flowmark.storage.location import Location
+from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.manifest import read_manifest
 from pipelines.archive.request import Request, mirrored_name, name_problem, printable, suffix_of
-from pipelines.archive.scratch import scratch_folder
-from pipelines.storage import Location
 
 _MANY_SOURCES = 10
 _TABLE = """

@@ -19,7 +19,7 @@ from flowmark.cli.commands import (
     run_detect,
     run_verify,
 )
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
@@ -78,9 +78,9 @@ def _model(args: argparse.Namespace) -> "Model":
 
 
 def _archive(args: argparse.Namespace) -> Outcome:
+    from flowmark.storage.location import Location
     from pipelines.archive.run import Marking, archive
     from pipelines.keys import existing_key
-    from pipelines.storage import Location
 
     source, destination, pool = Location.parse(args.source), Location.parse(args.destination), _pool(args)
     encoding = chosen_encoding(args)
@@ -107,9 +107,9 @@ def _some(lines: list[str], total: int | None = None, rest: str = "the ledger") 
 
 def _scan(args: argparse.Namespace) -> Outcome:
     from flowmark.keys import load_key
-    from pipelines.archive.ledger import Ledger
+    from flowmark.ledger.folder import Ledger
+    from flowmark.storage.location import Location
     from pipelines.archive.scan import scan, write_findings
-    from pipelines.storage import Location
 
     source, pool = Location.parse(args.source), _pool(args)
     report = args.report and Location.parse(args.report)
@@ -136,8 +136,8 @@ def _trace(args: argparse.Namespace) -> Outcome:
         return run_detect(args) if args.command == "detect" else run_verify(args)
 
     from flowmark.keys import load_key
-    from pipelines.archive.ledger import Ledger
-    from pipelines.archive.tracing import describe_originals, original_frames, with_originals
+    from flowmark.ledger.folder import Ledger
+    from flowmark.ledger.tracing import describe_originals, original_frames, with_originals
 
     ledger = Ledger.open(args.ledger)
     known, look_up = ledger.known_ids(load_key(args.key_file)), cache(lambda *ids: ledger.originals(ids))

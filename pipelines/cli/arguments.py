@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
-    from pipelines.storage import Location
+    from flowmark.storage.location import Location
 
 
 def media_folder(text: str) -> "Location":
-    from pipelines.storage import Location
+    from flowmark.storage.location import Location
 
     media = Location.parse(text)
     if not media.is_folder():

@@ -3,7 +3,7 @@
 import argparse
 
 from flowmark.cli.commands import add_model_options, open_model
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from pipelines.cli.arguments import media_folder
 
 

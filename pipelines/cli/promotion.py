@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import FlowMarkError, InputError
 from pipelines.cli.arguments import media_folder
 

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from pipelines.service.settings import Settings
 
 

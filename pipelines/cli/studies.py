@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from flowmark.cli.commands import add_model_options, open_model
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 from flowmark.evaluation.studies import STUDIES, USUAL_AUTOENCODER, Budget
 from pipelines.cli.arguments import media_folder
@@ -48,7 +48,7 @@ def add_commands(commands: Subparsers) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> Outcome:
-    from flowmark.inspection import inspect
+    from flowmark.reports.inspection import inspect
 
     psnrs = inspect(args.file, args.picture, strength=args.strength, overwrite=args.overwrite, model=open_model(args))
     text = f"Wrote {args.picture} (PSNR {', '.join(f'{psnr:.1f}' for psnr in psnrs)} dB)"

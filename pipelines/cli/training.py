@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from flowmark.cli.frame import Outcome, Subparsers, add_command
+from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 from pipelines.cli.arguments import media_folder
 
@@ -24,8 +24,8 @@ def _add_corpus(commands: Subparsers) -> None:
 
 
 def _corpus(args: argparse.Namespace) -> Outcome:
+    from flowmark.storage.location import Location
     from pipelines.cluster import connect
-    from pipelines.storage import Location
 
     media, corpus = media_folder(args.media), Location.parse(args.corpus)
     with connect() as cluster:
@@ -64,9 +64,9 @@ def _add_train(commands: Subparsers) -> None:
 
 
 def _train(args: argparse.Namespace) -> Outcome:
+    from flowmark.storage.location import Location, data_folder
     from flowmark.training.recipe import load_recipe
     from pipelines.cluster import connect
-    from pipelines.storage import Location, data_folder
     from pipelines.training.job import TrainingJob
     from pipelines.training.resources import Request
 

@@ -11,12 +11,12 @@ import ray.data
 from tqdm import tqdm
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import FORMAT_VERSION
 from pipelines.cluster import Cluster
 from pipelines.corpus.sharding import PARTS, Group, Part, digest, shard_group
 from pipelines.corpus.shards import SPLITS, VALIDATION, Manifest
 from pipelines.corpus.splitting import choose_threshold, make_groups, varied
-from pipelines.storage import Entry, Location
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import FORMAT_VERSION, SCHEMA, cut
-from pipelines.storage import Entry, Location
 
 SHARD_BYTES = 256 * 2**20
 PARTS = "parts"

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Location
 from flowmark.training.clips import FORMAT_VERSION
-from pipelines.storage import Location
 
 MANIFEST = "manifest.json"
 TRAIN, VALIDATION = SPLITS = ("train", "validation")

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
+from flowmark.storage.location import Entry
 from pipelines.corpus.sharding import Group
 from pipelines.corpus.shards import SPLITS, TRAIN, VALIDATION
-from pipelines.storage import Entry
 
 VALIDATION_SHARE = 0.1
 GROUP_BYTES = 16 * 2**20

@@ -11,8 +11,8 @@ from flowmark.evaluation.comparison import SHORTEST_CLIP, compare
 from flowmark.evaluation.gates import GATES, Check, run_checks
 from flowmark.evaluation.measure import Row, Trial
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
+from flowmark.storage.location import Location
 from pipelines.cluster import connect
-from pipelines.storage import Location
 from pipelines.tracking import Experiment
 
 if TYPE_CHECKING:

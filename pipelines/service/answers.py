@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from flowmark.detection import Detection
+from flowmark.ledger.rows import Row
 from flowmark.verification import Verification
-from pipelines.archive.rows import Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import PlainTextResponse
 
-from pipelines.archive.scratch import scratch_folder
+from flowmark.storage.scratch import scratch_folder
 from pipelines.service import batch_routes, upload_routes
 from pipelines.service.answers import Health
 from pipelines.service.batches import Batches

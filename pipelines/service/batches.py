@@ -9,14 +9,14 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from flowmark.errors import FlowMarkError
-from pipelines.archive.ledger import Ledger, Row
+from flowmark.ledger.folder import Ledger, Row
+from flowmark.storage.location import Location
 from pipelines.archive.plan import check_requests
 from pipelines.archive.request import Request, mirrored_name
 from pipelines.service.answers import BatchStatus, FileResult
 from pipelines.service.errors import BusyError
 from pipelines.service.options import BatchFile, BatchRequest
 from pipelines.service.prefixes import Prefixes
-from pipelines.storage import Location
 
 MAX_UNFINISHED = 100
 _ID = re.compile("[0-9a-f]{32}")

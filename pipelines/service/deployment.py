@@ -15,7 +15,7 @@ from ray.serve._private import replica
 from ray.serve.context import _get_global_client
 
 from flowmark.errors import InputError
-from pipelines.archive.scratch import scratch_folder
+from flowmark.storage.scratch import scratch_folder
 from pipelines.service.credentials import Credentials
 from pipelines.service.settings import Settings
 

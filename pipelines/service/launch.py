@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
-from pipelines.archive.ledger import Ledger
-from pipelines.archive.scratch import scratch_folder
+from flowmark.ledger.folder import Ledger
+from flowmark.storage.scratch import scratch_folder
 from pipelines.cluster import Cluster, connect
 from pipelines.service.credentials import Credentials
 from pipelines.service.models import Models

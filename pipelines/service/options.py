@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from flowmark.format.payload import parse_id
 from flowmark.marking.marker import MAX_STRENGTH
-from flowmark.media.containers import CONTAINERS
-from flowmark.media.encoders import Encoding
-from flowmark.media.still_writer import STILL_SUFFIXES
-from flowmark.payload import parse_id
+from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.stills.writing import STILL_SUFFIXES
+from flowmark.media.writing.encoders import Encoding
 
 MAX_BATCH_FILES = 10_000
 CONTAINER_NAMES = [suffix.removeprefix(".") for suffix in (*CONTAINERS, *STILL_SUFFIXES)]

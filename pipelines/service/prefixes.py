@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 
 from flowmark.errors import InputError
+from flowmark.storage.location import S3, Location
 from pipelines.service.settings import Settings
-from pipelines.storage import S3, Location
 
 _RECORDS = ".flowmark-batches"
 

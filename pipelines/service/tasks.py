@@ -15,17 +15,17 @@ import cv2
 from flowmark.detection import detect
 from flowmark.embedding import embed
 from flowmark.errors import FlowMarkError, InputError
+from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
-from flowmark.media.naming import own_suffix
-from flowmark.payload import KnownIds
+from flowmark.media.containers.naming import own_suffix
 from flowmark.verification import FrameCount, verify
 from pipelines.archive.decoding import ReportingModel
-from pipelines.archive.isolation import Report
+from pipelines.isolation import Report
 from pipelines.service.options import DetectOptions, EmbedOptions, VerifyOptions
 from pipelines.service.settings import Settings
 
 if TYPE_CHECKING:
-    from pipelines.archive.ledger import Ledger
+    from flowmark.ledger.folder import Ledger
 
 UPLOAD = Path("the upload")  # The library's messages call a file by its name.
 _KNOWN_IDS_SECONDS = 60
@@ -102,7 +102,7 @@ class UploadWork:
         return asdict(verify(UPLOAD, original_frames=options.frames or frames, **common))
 
     def _trace(self, options: DetectOptions | VerifyOptions) -> dict[str, Any]:
-        from pipelines.archive.tracing import original_frames, with_originals
+        from flowmark.ledger.tracing import original_frames, with_originals
 
         ledger = self._open_ledger()
         look_up = cache(lambda *ids: ledger.originals(ids))
@@ -110,7 +110,7 @@ class UploadWork:
         return with_originals(answer, look_up)
 
     def _open_ledger(self) -> "Ledger":
-        from pipelines.archive.ledger import Ledger
+        from flowmark.ledger.folder import Ledger
 
         try:
             ledger = Ledger.open(str(self._settings.ledger))

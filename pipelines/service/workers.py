@@ -9,7 +9,7 @@ from typing import Any
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
-from pipelines.archive.isolation import Isolated, StartError
+from pipelines.isolation import Isolated, StartError
 from pipelines.service.credentials import TOKEN_VARIABLE
 from pipelines.service.settings import Settings
 from pipelines.service.tasks import Task, UnavailableError, UploadWork

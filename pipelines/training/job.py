@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Location
 from flowmark.training.recipe import Recipe
-from pipelines.storage import Location
 from pipelines.training.resources import Request
 
 

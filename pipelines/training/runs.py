@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Location
 from flowmark.training.recipe import Recipe
 from pipelines.corpus.sharding import digest
-from pipelines.storage import Location
 
 FORMAT_VERSION = 1
 MODEL = "model"  # The usable model, inside a stage's last checkpoint.

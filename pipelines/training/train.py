@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from flowmark.storage.location import Location
 from pipelines.cluster import Cluster
 from pipelines.corpus.build import Excerpt, build_corpus
 from pipelines.corpus.sharding import digest
 from pipelines.corpus.shards import TRAIN, VALIDATION, Manifest, Rows, is_sharded
-from pipelines.storage import Location
 from pipelines.training.exchange import Report
 from pipelines.training.job import TrainingJob
 from pipelines.training.progress import describe, note

@@ -18,12 +18,12 @@ import torch
 from torch import distributed, nn
 
 from flowmark.errors import TrainingError
+from flowmark.storage.location import Location
 from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import replay, stack
 from flowmark.training.samples import Sample, make_sample
 from flowmark.training.trainer import Trainer
 from pipelines.corpus.shards import Rows
-from pipelines.storage import Location
 from pipelines.training.exchange import Report
 from pipelines.training.feed import Intake
 from pipelines.training.runs import MODEL

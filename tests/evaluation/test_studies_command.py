@@ -10,11 +10,11 @@ from PIL import Image
 from flowmark.errors import InputError
 from flowmark.evaluation.studies import Budget, strength
 from flowmark.media.picture import Picture
+from flowmark.storage.location import Location
 from pipelines import registry
 from pipelines.cli import main
 from pipelines.corpus.sharding import Group, shard_group
 from pipelines.corpus.shards import TRAIN, Manifest
-from pipelines.storage import Location
 from pipelines.studies import Files, StudyJob, choose
 from tests.footage import frames_of, write_video
 from tests.test_commands import HEAVY, imported_by

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from flowmark.media.naming import own_suffix
+from flowmark.media.containers.naming import own_suffix
 from tests.media.clips import scene, write_clip
 
 

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 import flowmark
-from pipelines.archive.ledger import FOLDER, Ledger
-from pipelines.archive.listing import walk
-from pipelines.storage import DRAFT_SUFFIX, Location
+from flowmark.ledger.folder import FOLDER, Ledger
+from flowmark.storage.listing import walk
+from flowmark.storage.location import DRAFT_SUFFIX, Location
 from tests.footage import frames_of, write_video
 
 

@@ -11,14 +11,14 @@ from dataclasses import replace
 import pytest
 
 import flowmark
+from flowmark.ledger.folder import FOLDER, Ledger
+from flowmark.storage.location import Location
+from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.dispatcher import Dispatcher
-from pipelines.archive.ledger import FOLDER, Ledger
 from pipelines.archive.pool import Layout, Pool
-from pipelines.archive.scratch import scratch_folder
 from pipelines.archive.worker import Bench, OutageError
 from pipelines.archive.worklist import Result, Worklist
 from pipelines.cluster import Cluster
-from pipelines.storage import Location
 from tests.footage import frames_of, write_video
 from tests.pipelines.archives import clip, counts, outputs, rows, still
 from tests.pipelines.commands import flowmark_here
@@ -274,7 +274,7 @@ def test_failures_are_not_given_ids(tmp_path, key):
 
 
 def test_scratch_folders_go_when_their_process_is_killed_and_not_before(monkeypatch, tmp_path):
-    code = "import os; from pipelines.archive.scratch import *\nwith scratch_folder(): os._exit(9)"
+    code = "import os; from flowmark.storage.scratch import *\nwith scratch_folder(): os._exit(9)"
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with scratch_folder() as in_use:
         subprocess.run([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)})

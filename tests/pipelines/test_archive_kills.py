@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import flowmark
-from pipelines.archive.ledger import FOLDER
-from pipelines.archive.listing import walk
-from pipelines.storage import Location, _client
+from flowmark.ledger.folder import FOLDER
+from flowmark.storage.listing import walk
+from flowmark.storage.location import Location, _client
 from tests.pipelines.archives import clip, counts, outputs, rows
 from tests.pipelines.commands import CHECKOUT, flowmark_here, job_here
 from tests.pipelines.processes import free_port, started

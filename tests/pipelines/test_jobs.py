@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from flowmark.model.folder import read_config
+from flowmark.storage.location import Location
 from flowmark.training.recipe import load_recipe
 from pipelines import registry
-from pipelines.storage import Location
 from tests.footage import frames_of, write_video
 from tests.pipelines.commands import flowmark_here, job_here
 from tests.pipelines.recipes import write_recipe

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flowmark.errors import InputError
-from pipelines.archive.ledger import FOLDER, Ledger
-from pipelines.archive.listing import MISSING, state_of, states_of, walk
-from pipelines.archive.rows import FORMAT_FIELD, SCHEMA, Row, settle
-from pipelines.archive.tracing import original_frames
-from pipelines.storage import Location, _client
+from flowmark.ledger.folder import FOLDER, Ledger
+from flowmark.ledger.rows import FORMAT_FIELD, SCHEMA, Row, settle
+from flowmark.ledger.tracing import original_frames
+from flowmark.storage.listing import MISSING, state_of, states_of, walk
+from flowmark.storage.location import Location, _client
 
 GOLDEN = Path(__file__).parents[1] / "golden/ledger-1.parquet"
 
@@ -89,7 +89,7 @@ def test_writers_mergers_and_readers_need_no_lock(place, key):
 
 
 def test_rows_are_found_in_any_row_group_of_a_large_ledger(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipelines.archive.ledger._SMALL_BYTES", 10_000)
+    monkeypatch.setattr("flowmark.ledger.folder._SMALL_BYTES", 10_000)
     ledger = Ledger(Location.parse(tmp_path))
     ledger.append(row(number, output=f"{number:05}.mp4") for number in range(9000))
     for number in (9000, 9001):
@@ -110,7 +110,7 @@ def test_versions_that_share_an_id_give_a_length_only_if_they_agree():
 
 
 def test_named_files_are_looked_up_by_the_page(place, monkeypatch, tmp_path):
-    monkeypatch.setattr("pipelines.archive.listing._PAGE", 8)
+    monkeypatch.setattr("flowmark.storage.listing._PAGE", 8)
     (tmp_path / "x").write_text("x")
     for number in range(24):
         (place / f"é {number:02}").upload(tmp_path / "x")

@@ -3,8 +3,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Location
 from pipelines.archive.manifest import read_manifest
-from pipelines.storage import Location
 
 ID = "00112233aabbccdd"
 CLEAN = [("día 1/a.mp4", "día 1/a.mp4", ID), ("b.ogv", "b.ogv.mkv", None)]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Location
 from flowmark.training.recipe import load_recipe
-from pipelines.storage import Location
 from pipelines.training.runs import Attempt, Finished, Run
 
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from flowmark.errors import InputError
 from flowmark.media.reader import read_pictures
+from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import SCHEMA, cut
 from pipelines.corpus import sharding
 from pipelines.corpus.sharding import Group, shard_group
 from pipelines.corpus.shards import Manifest, Rows, is_sharded
 from pipelines.corpus.splitting import choose_threshold, make_groups, varied
-from pipelines.storage import Entry, Location
 from tests.footage import scene, write_video
 
 GOLDEN = Path(__file__).parents[1] / "golden/shards"

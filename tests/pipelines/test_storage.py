@@ -1,7 +1,7 @@
 import pytest
 
 from flowmark.errors import InputError
-from pipelines.storage import Location
+from flowmark.storage.location import Location
 
 
 @pytest.fixture(params=["local", "s3"])

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from flowmark.storage.location import Location
 from flowmark.training.recipe import load_recipe
-from pipelines.storage import Location
 from pipelines.training.exchange import Report
 from pipelines.training.runs import Run
 from pipelines.training.tracker import Tracker

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from pipelines.archive.ledger import Ledger, Row
+from flowmark.ledger.folder import Ledger, Row
+from flowmark.storage.location import Location
 from pipelines.service.batch_runner import BatchRunner
 from pipelines.service.batches import Batches, report
 from pipelines.service.prefixes import Prefixes
 from pipelines.service.settings import Settings
-from pipelines.storage import Location
 from tests.service.conftest import running
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "batch-1.json"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from flowmark.carriers import WORD_SLOTS, Carriers
 from flowmark.errors import InputError, TrainingError
+from flowmark.format.carriers import WORD_SLOTS, Carriers
 from flowmark.model.config import COMPACT, PAPER
 from flowmark.model.embedder import binarise
 from flowmark.model.folder import RECIPE, SHIPPED

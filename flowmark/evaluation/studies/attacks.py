@@ -19,9 +19,9 @@ from flowmark.evaluation.studies.averaging import InformedAttacker, grids_of, me
 from flowmark.evaluation.studies.short_runs import ShortRuns, shortened
 from flowmark.evaluation.studies.study import Result, Row, Setup, over_files, progress
 from flowmark.media import planes
-from flowmark.media.codec import round_trip
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still
+from flowmark.media.round_trip import round_trip
 from flowmark.model.autoencoder import Autoencoder
 from flowmark.model.folder import RECIPE
 from flowmark.model.runtime import Model

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from flowmark.carriers import RINGS, SLOTS, Carriers, repeat, synthesise
 from flowmark.evaluation.protocol import Frames
+from flowmark.format.carriers import RINGS, SLOTS, Carriers, repeat, synthesise
 from flowmark.media.picture import Picture
 from flowmark.model.config import amplitudes
 from flowmark.model.runtime import Model

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from flowmark.carriers import GRID
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.study import Result, Row, Setup, progress
+from flowmark.format.carriers import GRID
 from flowmark.media.picture import Picture
 from flowmark.model.config import COMPACT, PAPER, ModelConfig
 from flowmark.model.decoder import Decoder

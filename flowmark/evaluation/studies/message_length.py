@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from flowmark.evaluation.studies.short_runs import ShortRuns, short_recipe, sweep_result
 from flowmark.evaluation.studies.study import Result, Setup
-from flowmark.frame_index import INDEX_BITS
+from flowmark.format.frame_index import INDEX_BITS
 
 LENGTHS = (32, 64, 128, 192, 320)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from flowmark.contact_sheet import MAGNIFICATION, contact_sheet, residual_picture
 from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies.study import Result, Row, Setup, over_files, progress
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture, grid_to_rgb
 from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
+from flowmark.reports.contact_sheet import MAGNIFICATION, contact_sheet, residual_picture
 
 _SHOWN, _SIDE = 3, 192
 _ENVELOPE_CELLS = 16

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-_IN_CHILD = "pipelines.archive.isolation" in sys.orig_argv
+_IN_CHILD = "pipelines.isolation" in sys.orig_argv
 _published = []
 
 

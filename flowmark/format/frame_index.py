@@ -6,9 +6,9 @@ chips also depend on the video's word, so a frame from another marked video neve
 
 import numpy as np
 
-from flowmark.carriers import INDEX_CHIPS
+from flowmark.format.carriers import INDEX_CHIPS
+from flowmark.format.payload import signs
 from flowmark.keys import Key
-from flowmark.payload import signs
 
 INDEX_BITS = 16
 INDEX_PERIOD = 1 << INDEX_BITS

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from flowmark.contact_sheet import MAGNIFICATION, contact_sheet, residual_picture
 from flowmark.errors import InputError
 from flowmark.evaluation.measure import nominal_message
+from flowmark.format.payload import new_id
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker, check_strength
-from flowmark.media.atomic import atomic_output
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, sample_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.model.spreading import under_gain
-from flowmark.payload import new_id
+from flowmark.reports.contact_sheet import MAGNIFICATION, contact_sheet, residual_picture
+from flowmark.storage.atomic import atomic_output
 
 _COLUMNS, _SIDE = 4, 384
 

@@ -9,13 +9,13 @@ from av.container import InputContainer
 from av.stream import Disposition, Stream
 
 from flowmark.errors import InputError
-from flowmark.media import matroska, tags
-from flowmark.media.boxes import Movie
-from flowmark.media.plan import Plan, Route, add_copy, codec_name
-from flowmark.media.recipe import Recipe
-from flowmark.media.source import Source, file_url, format_name
-from flowmark.media.timing import shown_duration, time_base_of
-from flowmark.media.track_writer import TrackWriter
+from flowmark.media.containers import matroska, tags
+from flowmark.media.containers.boxes import Movie
+from flowmark.media.reading.source import Source, file_url, format_name
+from flowmark.media.reading.timing import shown_duration, time_base_of
+from flowmark.media.writing.plan import Handling, Plan, add_copy, codec_name
+from flowmark.media.writing.track_encoding import TrackEncoding
+from flowmark.media.writing.track_writer import TrackWriter
 
 _MAX_MOVIE_TIMESCALE = 1_000_000
 
@@ -82,7 +82,7 @@ class Output:
             ids = [stream.id for stream in self._input.streams]
             self._movie.graft(
                 self._path,
-                {ids[index] for index, route in self._plan.routes.items() if route is Route.OPAQUE},
+                {ids[index] for index, route in self._plan.routes.items() if route is Handling.OPAQUE},
                 {ids[index] for index, writer in self.writers.items() if writer.keeps_dolby_vision},
             )
 
@@ -102,13 +102,13 @@ class Output:
             metadata = self._timecode_tags() | metadata
             if self._needs_display_shape(recipe):
                 metadata["title"] = metadata.get("title", "") + matroska.NAME_PADDING
-        elif route is Route.COPY or (route is Route.OPAQUE and self._plan.kind.muxer == "mov"):
+        elif route is Handling.COPY or (route is Handling.OPAQUE and self._plan.kind.muxer == "mov"):
             stream = add_copy(self._container, original)
-        elif route is Route.OPAQUE:  # The MP4 muxer takes data of one type only.
+        elif route is Handling.OPAQUE:  # The MP4 muxer takes data of one type only.
             stream = self._container.add_data_stream("bin_data")
             stream.time_base = original.time_base
         else:
-            if route is Route.ATTACH:
+            if route is Handling.ATTACH:
                 self._attach(original)
             return
         self._streams[original.index] = stream
@@ -119,7 +119,7 @@ class Output:
         if format_name(self._input) == self._plan.kind.demuxer:
             stream.id = original.id
 
-    def _needs_display_shape(self, recipe: Recipe) -> bool:
+    def _needs_display_shape(self, recipe: TrackEncoding) -> bool:
         return self._plan.kind.demuxer == "matroska" and recipe.track.pixel_aspect != 1
 
     def _timecode_tags(self) -> dict[str, str]:

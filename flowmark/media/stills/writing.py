@@ -11,10 +11,10 @@ import numpy as np
 
 from flowmark.errors import InputError
 from flowmark.media import planes
-from flowmark.media.atomic import write_errors_named
-from flowmark.media.result import Marker, Rewritten
-from flowmark.media.source import Source
-from flowmark.media.stills import Still, page_count, read_stills
+from flowmark.media.reading.source import Source
+from flowmark.media.stills.reading import Still, page_count, read_stills
+from flowmark.media.writing.result import PictureChange, Rewritten
+from flowmark.storage.atomic import write_errors_named
 
 if TYPE_CHECKING:
     from PIL.Image import Exif
@@ -38,7 +38,7 @@ _MIN_PAPER = 64
 
 
 def rewrite_still(
-    source: Source, path: Path, destination: Path, make_marker: Callable[[], Marker], *, lossless: bool
+    source: Source, path: Path, destination: Path, make_marker: Callable[[], PictureChange], *, lossless: bool
 ) -> Rewritten:
     """Write to `path`, the stand-in for `destination`."""
     kind = STILL_SUFFIXES[destination.suffix.lower()]

@@ -10,13 +10,13 @@ from av.container import OutputContainer
 from av.video.reformatter import ColorRange
 
 from flowmark.errors import InputError
-from flowmark.media import hdr
-from flowmark.media.containers import ContainerKind
-from flowmark.media.encoders import ENCODERS, Encoder, Encoding, encoders_for
+from flowmark.media.containers.kinds import ContainerKind
 from flowmark.media.picture import Picture
 from flowmark.media.planes import Layout, is_full_range, layout_of
+from flowmark.media.reading.timing import frame_rate
 from flowmark.media.scheduling import codec_threads, open_encoder
-from flowmark.media.timing import frame_rate
+from flowmark.media.writing import hdr
+from flowmark.media.writing.encoders import ENCODERS, Encoder, Encoding, encoders_for
 
 _THREAD_POOL_PARAMS = {"libx265": "pools", "libsvtav1": "lp"}  # Their pools ignore FFmpeg's thread count.
 _PROGRESSIVE, _TOP_FIELD_FIRST, _BOTTOM_FIELD_FIRST = 1, 2, (3, 5)
@@ -45,7 +45,7 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrackEncoding:
     """How one track is encoded."""
 
     track: Track
@@ -157,18 +157,18 @@ class Recipe:
         return failures[0] if failures else f"does not go in {self.kind.suffix}"
 
 
-def choose_recipe(track: Track, kind: ContainerKind, encoding: Encoding) -> Recipe:
+def choose_recipe(track: Track, kind: ContainerKind, encoding: Encoding) -> TrackEncoding:
     """The codec asked for; else the source's own; else the container's first that keeps the pixel format."""
     own = encoders_for(encoding.codec or track.codec)
     others = [] if encoding.codec else [ENCODERS[name] for name in kind.encoders if ENCODERS[name] not in own]
     frame = track.first.frame
 
-    def widens(recipe: Recipe) -> bool:
+    def widens(recipe: TrackEncoding) -> bool:
         name = recipe.pixel_format(frame)
         return recipe.encoder not in own and (name is None or layout_of(name) != layout_of(frame.format.name))
 
     reasons = []
-    for recipe in sorted((Recipe(track, encoder, encoding, kind) for encoder in own + others), key=widens):
+    for recipe in sorted((TrackEncoding(track, encoder, encoding, kind) for encoder in own + others), key=widens):
         reason = recipe.shortcoming()
         if reason is None:
             return recipe

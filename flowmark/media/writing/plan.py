@@ -10,19 +10,19 @@ from av.container import InputContainer, OutputContainer
 from av.stream import Discard, Disposition, Stream
 
 from flowmark.errors import InputError
-from flowmark.media.containers import CONTAINERS, ContainerKind
-from flowmark.media.decoding import packets
-from flowmark.media.encoders import Encoding
+from flowmark.media.containers.kinds import CONTAINERS, ContainerKind
 from flowmark.media.orientation import Orientation
-from flowmark.media.recipe import Recipe, Track, UnfitError, choose_recipe
-from flowmark.media.source import Source, format_name
-from flowmark.media.timing import frame_rate, time_base_of
+from flowmark.media.reading.decoding import packets
+from flowmark.media.reading.source import Source, format_name
+from flowmark.media.reading.timing import frame_rate, time_base_of
+from flowmark.media.writing.encoders import Encoding
+from flowmark.media.writing.track_encoding import Track, TrackEncoding, UnfitError, choose_recipe
 
 _FRAME_TOLERANCE = 0.25
 _MP4_PCM_LAYOUTS = ("mono", "stereo", "3.0", "4.0", "quad", "5.0", "5.0(side)", "5.1", "5.1(side)", "7.1")
 
 
-class Route(Enum):
+class Handling(Enum):
     COPY = auto()  # Packet by packet.
     OPAQUE = auto()  # As nameless data, to which the source's own description is grafted.
     ATTACH = auto()  # Cover art, as a Matroska attachment.
@@ -33,8 +33,8 @@ class Route(Enum):
 class Plan:
     kind: ContainerKind
     grafts: bool  # Both files are of the MP4 family.
-    recipes: dict[int, Recipe] = field(default_factory=dict)
-    routes: dict[int, Route] = field(default_factory=dict)
+    recipes: dict[int, TrackEncoding] = field(default_factory=dict)
+    routes: dict[int, Handling] = field(default_factory=dict)
     not_carried: list[str] = field(default_factory=list)
 
 
@@ -104,24 +104,24 @@ def _is_uneven(source: Source, stream: av.VideoStream, kind: ContainerKind) -> b
     return bool((np.abs(positions - np.arange(len(times))) > _FRAME_TOLERANCE).any())
 
 
-def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Route | None:
+def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Handling | None:
     grafts = _grafts(container, kind)
     if stream.disposition & Disposition.timed_thumbnails:
         return None
     if stream.disposition & Disposition.attached_pic:
         if grafts:
-            return Route.IMPLIED
+            return Handling.IMPLIED
         if "cover art" not in kind.holds:
             return None
         if "attachments" in kind.holds:
-            return Route.ATTACH
+            return Handling.ATTACH
     elif stream.type == "attachment":
-        return Route.COPY if "attachments" in kind.holds else None
+        return Handling.COPY if "attachments" in kind.holds else None
     elif stream.type == "data" and format_name(container) == "mov":
         is_chapter_text = stream.discard == Discard.all and bool(container.chapters())
         if is_chapter_text or "timecode" in stream.metadata:
-            return Route.IMPLIED
-        return Route.OPAQUE if grafts else None
+            return Handling.IMPLIED
+        return Handling.OPAQUE if grafts else None
     elif stream.type == "data" and kind.demuxer != format_name(container):
         return None
 
@@ -130,7 +130,7 @@ def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Ro
             trial.add_stream("mpeg2video", 25)
         add_copy(trial, stream)
 
-    return Route.COPY if kind.accepts(codec_name(stream), add_stream) else None
+    return Handling.COPY if kind.accepts(codec_name(stream), add_stream) else None
 
 
 def add_copy(output: OutputContainer, original: Stream) -> Stream:

@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from av.container import InputContainer
 
-from flowmark.media import boxes, matroska
-from flowmark.media.source import Source, format_name
+from flowmark.media.containers import boxes, matroska
+from flowmark.media.reading.source import Source, format_name
 
 _TS_SYNC = 0x47
 

@@ -9,12 +9,12 @@ import av
 from av.container import InputContainer
 
 from flowmark.errors import InputError
-from flowmark.media.damage import check_structure
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
+from flowmark.media.reading.damage import check_structure
+from flowmark.media.reading.source import Source, format_name
+from flowmark.media.reading.timing import Clock, Splices, frame_rate, time_base_of
 from flowmark.media.scheduling import codec_threads
-from flowmark.media.source import Source, format_name
-from flowmark.media.timing import Clock, Splices, frame_rate, time_base_of
 
 # FFmpeg's own VP8 and VP9 decoders drop WebM's alpha.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}

@@ -15,7 +15,7 @@ from flowmark.errors import InputError
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.planes import from_interleaved
-from flowmark.media.source import MAX_PIXELS, Source
+from flowmark.media.reading.source import MAX_PIXELS, Source
 
 if TYPE_CHECKING:
     from PIL.Image import Image

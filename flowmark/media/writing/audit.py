@@ -2,9 +2,9 @@
 
 from av.container import InputContainer
 
-from flowmark.media import tags
+from flowmark.media.containers import tags
 from flowmark.media.planes import layout_of
-from flowmark.media.recipe import Track
+from flowmark.media.writing.track_encoding import Track
 
 _SIDE_DATA = {
     "MASTERING_DISPLAY_METADATA": "HDR mastering display metadata",

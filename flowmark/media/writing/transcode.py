@@ -10,19 +10,19 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
-from flowmark.media import audit
-from flowmark.media.atomic import write_errors_named
-from flowmark.media.containers import ContainerKind
-from flowmark.media.damage import check_structure
-from flowmark.media.decoding import TrackDecoder, packets
-from flowmark.media.encoders import Encoding
-from flowmark.media.output import Output
+from flowmark.media.containers.kinds import ContainerKind
 from flowmark.media.picture import Picture
-from flowmark.media.plan import make_plan
 from flowmark.media.planes import layout_of
-from flowmark.media.recipe import Recipe, Track
-from flowmark.media.result import Marker, Rewritten
-from flowmark.media.source import Source
+from flowmark.media.reading.damage import check_structure
+from flowmark.media.reading.decoding import TrackDecoder, packets
+from flowmark.media.reading.source import Source
+from flowmark.media.writing import audit
+from flowmark.media.writing.encoders import Encoding
+from flowmark.media.writing.output import Output
+from flowmark.media.writing.plan import make_plan
+from flowmark.media.writing.result import PictureChange, Rewritten
+from flowmark.media.writing.track_encoding import Track, TrackEncoding
+from flowmark.storage.atomic import write_errors_named
 
 _FRAMES_IN_FLIGHT = 4
 _PACKETS_PER_BATCH = 64
@@ -35,7 +35,7 @@ def rewrite_video(
     path: Path,
     destination: Path,
     kind: ContainerKind,
-    make_marker: Callable[[], Marker],
+    make_marker: Callable[[], PictureChange],
     encoding: Encoding,
 ) -> Rewritten:
     """Write to `path`, the stand-in for `destination`."""
@@ -73,7 +73,7 @@ def _tracks(source: Source, container: InputContainer) -> list[Track]:
 def _batches(
     all_packets: Iterator[av.Packet],
     decoders: dict[int, TrackDecoder],
-    make_marker: Callable[[], Marker],
+    make_marker: Callable[[], PictureChange],
     output: Output,
 ) -> Iterator[list[_Step]]:
     """The writing to be done, in order. A batch has one frame at most, so that a count of batches bounds memory."""
@@ -125,7 +125,7 @@ def _write(output: Output, batches: Iterator[list[_Step]], destination: Path) ->
             raise
 
 
-def _known_losses(recipe: Recipe, decoder: TrackDecoder, had_captions: bool) -> list[str]:
+def _known_losses(recipe: TrackEncoding, decoder: TrackDecoder, had_captions: bool) -> list[str]:
     """Those that the first frame of the output does not show."""
     frame = recipe.track.first.frame
     bits = layout_of(recipe.pixel_format(frame) or frame.format.name).bits

@@ -10,11 +10,11 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.video.frame import PictureType
 
 from flowmark.errors import FlowMarkError, InputError
-from flowmark.media import hdr
 from flowmark.media.orientation import display_matrix
-from flowmark.media.recipe import Recipe
+from flowmark.media.reading.timing import frame_rate, shown_duration, time_base_of
 from flowmark.media.scheduling import open_encoder
-from flowmark.media.timing import frame_rate, shown_duration, time_base_of
+from flowmark.media.writing import hdr
+from flowmark.media.writing.track_encoding import TrackEncoding
 
 _UNKNOWN_LEVEL = -99
 _MAX_REORDERING = 64
@@ -31,7 +31,7 @@ class _Pending:
 class TrackWriter:
     """The encoder sees frame numbers, since several refuse a container's clock; packets get the real times back."""
 
-    def __init__(self, output: OutputContainer, recipe: Recipe) -> None:
+    def __init__(self, output: OutputContainer, recipe: TrackEncoding) -> None:
         self.recipe = recipe
         self.had_captions = False
         self._output = output

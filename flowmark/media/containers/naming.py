@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from flowmark.media.containers import CONTAINERS
-from flowmark.media.source import Source, format_name
-from flowmark.media.still_writer import STILL_SUFFIXES
-from flowmark.media.stills import still_kind
+from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.reading.source import Source, format_name
+from flowmark.media.stills.reading import still_kind
+from flowmark.media.stills.writing import STILL_SUFFIXES
 
 _TS_SYNC = b"\x47"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from flowmark.media.picture import Picture
 
-Marker = Callable[[Picture], None]
+PictureChange = Callable[[Picture], None]
 """Changes each picture of one track in place, in display order."""
 
 

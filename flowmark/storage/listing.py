@@ -9,7 +9,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipelines.storage import Location, s3_client
+from flowmark.storage.location import Location, s3_client
 
 _PAGE = 1000
 _ONE_FILE_ERRORS = {

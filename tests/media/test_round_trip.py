@@ -4,7 +4,7 @@ import pytest
 from av.video.frame import PictureType
 
 from flowmark.errors import InputError
-from flowmark.media.codec import EXACT_CONVERSION, FASTEST_PRESETS, round_trip
+from flowmark.media.round_trip import EXACT_CONVERSION, FASTEST_PRESETS, round_trip
 
 every_codec = pytest.mark.parametrize("codec", FASTEST_PRESETS)
 

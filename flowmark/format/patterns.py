@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from flowmark.carriers import RADII, Carriers, slot_symbols
+from flowmark.format.carriers import RADII, Carriers, slot_symbols
+from flowmark.format.payload import signs
 from flowmark.keys import Key
 from flowmark.model.config import ModelConfig, amplitudes
-from flowmark.payload import signs
 
 
 def message_cover(key: Key, length: int) -> np.ndarray:

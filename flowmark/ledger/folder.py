@@ -23,12 +23,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from flowmark.errors import InputError
+from flowmark.format.payload import Code, KnownIds
 from flowmark.keys import Key
-from flowmark.payload import Code, KnownIds
-from pipelines.archive.listing import MISSING, state_of, walk
-from pipelines.archive.rows import FORMAT_FIELD, FORMAT_VERSION, SCHEMA, Row, settle
-from pipelines.archive.scratch import scratch_folder
-from pipelines.storage import DRAFT_SUFFIX, Location
+from flowmark.ledger.rows import FORMAT_FIELD, FORMAT_VERSION, SCHEMA, Row, settle
+from flowmark.storage.listing import MISSING, state_of, walk
+from flowmark.storage.location import DRAFT_SUFFIX, Location
+from flowmark.storage.scratch import scratch_folder
 
 __all__ = ["Ledger", "Row"]
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 import av
 from av.stream import Stream
 
-from flowmark.media.source import format_name
+from flowmark.media.reading.source import format_name
 
 _PLAUSIBLE_RATES = (Fraction(1, 3600), 500)
 _ASSUMED_RATE = Fraction(25)

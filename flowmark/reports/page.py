@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 
 from flowmark.errors import DamagedMediaError
-from flowmark.media.atomic import atomic_output, write_errors_named
 from flowmark.media.reader import read_pictures
-from flowmark.summaries import clock, describe_edit, describe_stretch, describe_verdict, frames
+from flowmark.reports.summaries import clock, describe_edit, describe_stretch, describe_verdict, frames
+from flowmark.storage.atomic import atomic_output, write_errors_named
 from flowmark.timeline.edits import FOREIGN_KIND, Edit
 from flowmark.timeline.verdict import Stretch
 from flowmark.verification import Verification

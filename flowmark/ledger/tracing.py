@@ -5,7 +5,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from pipelines.archive.rows import Row
+from flowmark.ledger.rows import Row
 
 
 def original_frames(rows: Sequence[Row]) -> int | None:

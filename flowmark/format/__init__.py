@@ -1,0 +1,1 @@
+"""What docs/format.md specifies: carriers, payload and frame index."""

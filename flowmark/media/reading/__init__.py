@@ -1,0 +1,1 @@
+"""From a file to pictures, with damage reported."""

@@ -1,0 +1,1 @@
+"""Stills and animated pictures, with their depth and metadata."""

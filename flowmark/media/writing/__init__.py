@@ -1,0 +1,1 @@
+"""From pictures to a video file that keeps everything else."""

@@ -1,0 +1,1 @@
+"""Results for people: sentences, pages and contact sheets."""

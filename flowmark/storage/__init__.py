@@ -1,0 +1,1 @@
+"""Local folders and object storage: naming, listing and atomic writing."""

@@ -9,7 +9,7 @@ from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 from pipelines.cli.arguments import media_folder
 
-PRESETS = ("compact", "paper", "smoke")
+PRESETS = ("compact", "finetune", "paper", "paper-small", "smoke")
 
 
 def add_commands(commands: Subparsers) -> None:

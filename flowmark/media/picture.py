@@ -43,6 +43,8 @@ class Picture:
     seconds: float = 0.0
     orientation: Orientation = field(default_factory=Orientation)
     pixel_aspect: float = 1.0
+    damaged: bool = False
+    """Decoded between damage and the next keyframe, so parts of it may be the decoder's guess."""
 
     @classmethod
     def from_frame(

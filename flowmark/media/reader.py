@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from flowmark.errors import InputError
+from flowmark.media.errors import NoVideoTrackError
 from flowmark.media.picture import Picture
 from flowmark.media.reading.decoding import TrackDecoder, packets
 from flowmark.media.reading.source import Source
@@ -42,12 +42,15 @@ def header_frame_count(path: Path, track: int | None = None) -> int | None:
         return stream.frames or round(_duration_seconds(container, stream) * frame_rate(stream)) or None
 
 
-def read_pictures(source: Path | BinaryIO, track: int | None = None) -> Generator[Picture, None, None]:
+def read_pictures(
+    source: Path | BinaryIO, track: int | None = None, damage: list[str] | None = None
+) -> Generator[Picture, None, None]:
     """Every picture of a track (by default the first), in display order.
 
-    Raises InputError if the input cannot be read, and DamagedMediaError after the pictures that precede damage.
+    Raises InputError if the input cannot be read, and DamagedMediaError after the pictures that precede damage. Given a
+    `damage` list, it instead reads on and appends the causes, and raises only if there is no picture at all.
     """
-    opened = Source.of(source)
+    opened = Source.of(source, damage)
     if still_kind(opened):
         yield from _still_pictures(opened, track)
         return
@@ -56,14 +59,15 @@ def read_pictures(source: Path | BinaryIO, track: int | None = None) -> Generato
 
 
 def sample_pictures(
-    path: Path, places: int, run: int, track: int | None = None
+    path: Path, places: int, run: int, track: int | None = None, damage: list[str] | None = None
 ) -> Generator[list[Picture], None, None]:
     """Up to `places` runs of up to `run` consecutive pictures, in order, spread evenly from the first picture on.
 
     A run starts at a keyframe, so that nothing is decoded in vain. Where the file offers no later keyframe, or cannot
-    seek, it follows on from the run before. No picture comes twice.
+    seek, it follows on from the run before. No picture comes twice. `damage` is as in `read_pictures`, and tells
+    only of the parts that were read.
     """
-    source = Source.of(path)
+    source = Source.of(path, damage)
     if still_kind(source):
         yield list(islice(_still_pictures(source, track), run))
         return
@@ -102,14 +106,14 @@ def _keyframe_near(container: InputContainer, track: int, target: int) -> int | 
 
 def _still_pictures(source: Source, track: int | None) -> Iterator[Picture]:
     if track:
-        raise InputError(f"{source.name} has no video track {track}; a still has only track 0")
+        raise NoVideoTrackError(f"{source.name} has no video track {track}; a still has only track 0")
     return (still.picture for still in read_stills(source))
 
 
 def _track(source: Source, container: InputContainer, track: int | None) -> av.VideoStream:
     streams = {stream.index: stream for stream in source.footage(container)}
     if track is not None and track not in streams:
-        raise InputError(f"{source.name} has no video track {track}; its video tracks are {list(streams)}")
+        raise NoVideoTrackError(f"{source.name} has no video track {track}; its video tracks are {list(streams)}")
     return streams[min(streams) if track is None else track]
 
 
@@ -119,7 +123,7 @@ def _duration_seconds(container: InputContainer, stream: av.VideoStream) -> floa
     return (container.duration or 0) / av.time_base
 
 
-def sample_grids(path: Path, places: int, track: int | None = None) -> np.ndarray:
+def sample_grids(path: Path, places: int, track: int | None = None, damage: list[str] | None = None) -> np.ndarray:
     """The grids of single pictures spread over the file."""
-    with closing(sample_pictures(path, places, 1, track)) as runs:
+    with closing(sample_pictures(path, places, 1, track, damage)) as runs:
         return np.stack([picture.grid() for run in runs for picture in run])

@@ -16,7 +16,7 @@ _TS_SYNC = 0x47
 
 
 def check_structure(source: Source, container: InputContainer) -> None:
-    """Raise DamagedMediaError if part of the file is missing. This moves an open file's position."""
+    """Report it if part of the file is missing. This moves an open file's position."""
     if not source.seekable:
         return
     with source.file() as file:
@@ -38,7 +38,7 @@ def check_structure(source: Source, container: InputContainer) -> None:
             case _:
                 cause = None
     if cause:
-        raise source.damaged(cause)
+        source.report_damage(cause)
 
 
 def _missing(promised: int, size: int) -> str | None:

@@ -6,11 +6,15 @@ from fractions import Fraction
 from typing import cast
 
 import av
+from av.codec import Capabilities
+from av.codec.context import Flags
 from av.container import InputContainer
 
-from flowmark.errors import InputError
+from flowmark.errors import DamagedMediaError, InputError
+from flowmark.media.errors import check_memory
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
+from flowmark.media.planes import addressable
 from flowmark.media.reading.damage import check_structure
 from flowmark.media.reading.source import Source, format_name
 from flowmark.media.reading.timing import Clock, Splices, frame_rate, time_base_of
@@ -23,6 +27,10 @@ _JOINABLE = ("mpegts", "mpeg")
 # These show truncation only by running short of the duration in their header.
 _DURATION_IN_HEADER = ("mxf", "asf")
 _DURATION_SLACK_SECONDS = 1
+_MOST_FAILURES_IN_A_ROW = 1000
+# In these a healthy packet may show no frame, so a lost one is noticed only if frames are decoded one at a time.
+_SKIP_FRAMES = ("vp8", "libvpx", "mpeg4", "theora")
+_THREADS = Capabilities.frame_threads | Capabilities.auto_threads
 
 
 def packets(source: Source, container: InputContainer) -> Iterator[av.Packet]:
@@ -30,23 +38,34 @@ def packets(source: Source, container: InputContainer) -> Iterator[av.Packet]:
     name = format_name(container)
     splices = Splices()
     end_seconds = Fraction(0)
-    try:
-        for packet in container.demux():
-            if not packet.size:
-                continue
-            if name in _JOINABLE:
-                splices.straighten(packet)
-            elif packet.is_corrupt:
-                raise source.damaged(f"a packet of track {packet.stream_index} is incomplete")
-            if name in _DURATION_IN_HEADER:
-                end_seconds = max(end_seconds, ((packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
-            yield packet
-    except av.FFmpegError as error:
-        raise source.damaged(f"reading stopped with '{error.strerror}'") from error
+    for packet in _demuxed(source, container):
+        if name in _JOINABLE:
+            splices.straighten(packet)
+        elif packet.is_corrupt:
+            source.report_damage(f"a packet of track {packet.stream_index} is incomplete")
+        if name in _DURATION_IN_HEADER:
+            end_seconds = max(end_seconds, ((packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
+        yield packet
     promised_seconds = (container.duration or 0) / av.time_base
     if name in _DURATION_IN_HEADER and end_seconds < promised_seconds - _DURATION_SLACK_SECONDS:
-        raise source.damaged(f"it ends after {float(end_seconds):.1f} of {promised_seconds:.1f} seconds")
+        source.report_damage(f"it ends after {float(end_seconds):.1f} of {promised_seconds:.1f} seconds")
     check_structure(source, container)
+
+
+def _demuxed(source: Source, container: InputContainer) -> Iterator[av.Packet]:
+    """A demuxer that has failed looks for the next packet when it is asked again, or fails for ever."""
+    failures = 0
+    while failures < _MOST_FAILURES_IN_A_ROW:
+        try:
+            for packet in container.demux():
+                if packet.size:
+                    failures = 0
+                    yield packet
+            return
+        except av.FFmpegError as error:
+            check_memory(f"read {source.name}")
+            source.report_damage(f"part of it cannot be read ('{error.strerror}')")
+            failures += 1
 
 
 class TrackDecoder:
@@ -61,22 +80,30 @@ class TrackDecoder:
         self.frames = 0
         self.clock = Clock(1 / (frame_rate(stream) * time_base_of(stream)))
         self._context = _decoder(stream)
-        self._context.thread_type = "AUTO"
+        self._works_ahead = self._context.name not in _SKIP_FRAMES and bool(self._context.codec.capabilities & _THREADS)
+        self._context.thread_type = "AUTO" if self._works_ahead else "SLICE"
         self._context.thread_count = threads or codec_threads()
+        if source.damage is not None:
+            self._context.flags |= Flags.output_corrupt
+        self._pixels = stream.codec_context.width * stream.codec_context.height
         self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self._orientation = Orientation()
         self._first_pts: int | None = None
         self._keyframe: av.Packet | None = None
         self._sought = False
         self._decoder_delay = 0
+        self._damaged = False  # Since the last keyframe.
+        self._awaited_pts: int | None = None  # Of the latest frame that went into the decoder and has not come out.
 
     def pictures(self, all_packets: Iterator[av.Packet]) -> Iterator[Picture]:
         try:
             for packet in all_packets:
                 if packet.stream_index == self.stream.index:
                     yield from self.decode(packet)
-        except InputError:
-            yield from self._drain_before_error()
+        except DamagedMediaError:
+            if not self._damaged:  # The file gave out, and the decoder still holds good frames.
+                with suppress(DamagedMediaError):
+                    yield from self._decoded(None)
             raise
         yield from self.finish()
 
@@ -84,7 +111,7 @@ class TrackDecoder:
         """Forget the past after a seek."""
         self._context.flush_buffers()
         self.clock = Clock(self.clock.step)
-        self._keyframe = None
+        self._keyframe = self._awaited_pts = None
         self._sought = True
 
     def decode(self, packet: av.Packet) -> Iterator[Picture]:
@@ -95,32 +122,43 @@ class TrackDecoder:
             self._keyframe = packet
         elif self._sought and packet.pts is not None and packet.pts < (self._keyframe.pts or 0):
             return
+        if packet.pts is not None and not packet.is_discard:
+            self._awaited_pts = packet.pts if self._awaited_pts is None else max(packet.pts, self._awaited_pts)
         yield from self._decoded(packet)
 
     def finish(self) -> Iterator[Picture]:
         yield from self._decoded(None)
         if not self.frames:
+            self._check_memory()
             raise self.source.damaged(f"video track {self.stream.index} has no frame that can be decoded")
-
-    def _drain_before_error(self) -> Iterator[Picture]:
-        """The good frames that the decoder still holds when the file gives out."""
-        if self._keyframe is not None:
-            with suppress(InputError):
-                yield from self._decoded(None)
+        # PyAV drops an error, and the frames behind it, that follows good frames out of the decoder's threads.
+        if self._awaited_pts is not None and self._works_ahead:
+            self._report_damage()
 
     def _decoded(self, packet: av.Packet | None) -> Iterator[Picture]:
         try:
             frames = self._context.decode(packet)
-        except av.FFmpegError as error:
-            raise self._undecodable() from error
+        except av.FFmpegError:
+            self._report_damage()
+            return
         for frame in frames:
             if frame.is_corrupt:
-                raise self._undecodable()
+                self._report_damage()
+            elif frame.key_frame:
+                self._damaged = False
+            # A second field has a packet and a time of its own, but no frame.
+            if frame.interlaced_frame or frame.pts in (None, self._awaited_pts):
+                self._awaited_pts = None
             yield self._picture(frame)
 
-    def _undecodable(self) -> InputError:
-        self._keyframe = None
-        return self.source.damaged(f"video track {self.stream.index} cannot be decoded after {self.frames} frames")
+    def _report_damage(self) -> None:
+        self._check_memory()
+        if not self._damaged:
+            self._damaged = True
+            self.source.report_damage(f"video track {self.stream.index} is broken after {self.frames} frames")
+
+    def _check_memory(self) -> None:
+        check_memory(f"decode {self.source.name}", self._pixels)
 
     def _picture(self, frame: av.VideoFrame) -> Picture:
         self.source.check_size(frame.width, frame.height)
@@ -136,9 +174,7 @@ class TrackDecoder:
             self._first_pts = pts
         self.frames += 1
         seconds = float((pts - self._first_pts) * frame.time_base)
-        return Picture.from_frame(
-            frame, seconds=seconds, orientation=self._orientation, pixel_aspect=self._pixel_aspect
-        )
+        return Picture(addressable(frame), seconds, self._orientation, self._pixel_aspect, self._damaged)
 
 
 def _decoder(stream: av.VideoStream) -> av.VideoCodecContext:

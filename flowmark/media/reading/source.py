@@ -11,6 +11,7 @@ from av.container import Container, InputContainer
 from av.stream import Disposition
 
 from flowmark.errors import DamagedMediaError, InputError
+from flowmark.media.errors import NotMediaError, NoVideoTrackError, TooLargeError, check_memory
 
 MAX_SIDE = 16384
 MAX_PIXELS = 160_000_000
@@ -21,6 +22,7 @@ _SELF_CONTAINED = (
     "h264,hevc,vvc,av1,obu,m4v,mpegvideo,vc1,dnxhd,h263,mjpeg,jpeg_pipe"
 )
 _HEAD_BYTES = 64
+_MOST_CAUSES = 20
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 
 
@@ -32,26 +34,27 @@ class Source:
     name: str
     head: bytes
     seekable: bool
+    damage: list[str] | None = None  # Given a list, readers go on past damage and note it here.
 
     @classmethod
-    def of(cls, origin: Path | str | BinaryIO) -> "Source":
+    def of(cls, origin: Path | str | BinaryIO, damage: list[str] | None = None) -> "Source":
         if isinstance(origin, Path | str):
             path = Path(origin)
             try:
                 if not path.is_file():
                     raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
                 with path.open("rb") as file:
-                    source = cls(path, str(path), file.read(_HEAD_BYTES), True)
+                    source = cls(path, str(path), file.read(_HEAD_BYTES), True, damage)
             except OSError as error:
                 raise InputError(f"cannot read {path}: {error.strerror}") from error
         elif origin.seekable():
             origin.seek(0)
-            source = cls(origin, "the input", origin.read(_HEAD_BYTES), True)
+            source = cls(origin, "the input", origin.read(_HEAD_BYTES), True, damage)
         else:
             head = origin.read(_HEAD_BYTES)
-            source = cls(cast(BinaryIO, _Rejoined(head, origin)), "the input", head, False)
+            source = cls(cast(BinaryIO, _Rejoined(head, origin)), "the input", head, False, damage)
         if not source.head:
-            raise InputError(f"{source.name} is empty")
+            raise NotMediaError(f"{source.name} is empty")
         return source
 
     @contextmanager
@@ -83,9 +86,10 @@ class Source:
         try:
             return av.open(target, "r", container_options=options, metadata_errors="surrogateescape")
         except av.FFmpegError as error:
+            check_memory(f"open {self.name}")
             if self.head[4:8] == b"ftyp" or self.head.startswith(b"\x1a\x45\xdf\xa3"):
                 raise self.damaged("its header or index is missing or unreadable") from error
-            raise InputError(
+            raise NotMediaError(
                 f"{self.name} is not a video or still in a supported format "
                 "(playlists and other files that point to media elsewhere are not followed)"
             ) from error
@@ -94,20 +98,28 @@ class Source:
         """The real video tracks, without cover art and chapter thumbnails. There is at least one."""
         streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_FOOTAGE]
         if not streams:
-            raise InputError(f"{self.name} has no video track")
+            raise NoVideoTrackError(f"{self.name} has no video track")
         return streams
 
     def check_size(self, width: int, height: int) -> None:
         if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
             raise self.too_large(f"{width}x{height}")
 
-    def too_large(self, size: str) -> InputError:
-        return InputError(
+    def too_large(self, size: str) -> TooLargeError:
+        return TooLargeError(
             f"{self.name} is {size}; the limits are {MAX_SIDE} pixels a side and {MAX_PIXELS // 10**6} megapixels"
         )
 
     def damaged(self, cause: str) -> DamagedMediaError:
         return DamagedMediaError(f"{self.name} is truncated or damaged: {cause}")
+
+    def report_damage(self, cause: str) -> None:
+        """Raise DamagedMediaError, or note it if the caller reads on. A bad capture has thousands, so few are kept."""
+        error = self.damaged(cause)
+        if self.damage is None:
+            raise error
+        if len(self.damage) < _MOST_CAUSES and str(error) not in self.damage:
+            self.damage.append(str(error))
 
 
 def file_url(path: Path) -> str:

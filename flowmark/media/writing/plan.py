@@ -9,14 +9,14 @@ import numpy as np
 from av.container import InputContainer, OutputContainer
 from av.stream import Discard, Disposition, Stream
 
-from flowmark.errors import InputError
 from flowmark.media.containers.kinds import CONTAINERS, ContainerKind
+from flowmark.media.errors import UnfitError
 from flowmark.media.orientation import Orientation
 from flowmark.media.reading.decoding import packets
 from flowmark.media.reading.source import Source, format_name
 from flowmark.media.reading.timing import frame_rate, time_base_of
 from flowmark.media.writing.encoders import Encoding
-from flowmark.media.writing.track_encoding import Track, TrackEncoding, UnfitError, choose_recipe
+from flowmark.media.writing.track_encoding import Track, TrackEncoding, choose_recipe
 
 _FRAME_TOLERANCE = 0.25
 _MP4_PCM_LAYOUTS = ("mono", "stereo", "3.0", "4.0", "quad", "5.0", "5.0(side)", "5.1", "5.1(side)", "7.1")
@@ -41,7 +41,7 @@ class Plan:
 def make_plan(
     source: Source, container: InputContainer, tracks: list[Track], kind: ContainerKind, encoding: Encoding
 ) -> Plan:
-    """Raises InputError, naming a container that works, if this one would lose something."""
+    """Raises UnfitError, naming a container that works, if this one would lose something."""
     own = [CONTAINERS[suffix] for suffix in [Path(source.name).suffix.lower()] if suffix in CONTAINERS]
     alternatives = [*own, *(CONTAINERS[suffix] for suffix in (".mkv", ".mov", ".mp4", ".ts"))]
     try:
@@ -53,8 +53,8 @@ def make_plan(
             _plan(source, container, tracks, alternative, encoding, alternatives)
         except UnfitError:
             continue
-        raise InputError(f"{problem}; write it as {alternative.suffix} instead")
-    raise InputError(
+        raise UnfitError(f"{problem}; write it as {alternative.suffix} instead")
+    raise UnfitError(
         f"{problem}; " + ("choose another codec, or none" if encoding.codec else "no container holds it all")
     )
 

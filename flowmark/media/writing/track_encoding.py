@@ -9,8 +9,8 @@ from av.codec.context import Flags
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange
 
-from flowmark.errors import InputError
 from flowmark.media.containers.kinds import ContainerKind
+from flowmark.media.errors import UnfitError
 from flowmark.media.picture import Picture
 from flowmark.media.planes import Layout, is_full_range, layout_of
 from flowmark.media.reading.timing import frame_rate
@@ -22,10 +22,6 @@ _THREAD_POOL_PARAMS = {"libx265": "pools", "libsvtav1": "lp"}  # Their pools ign
 _PROGRESSIVE, _TOP_FIELD_FIRST, _BOTTOM_FIELD_FIRST = 1, 2, (3, 5)
 _UNSPECIFIED, _IDENTITY_MATRIX = 2, 0
 _PRORES_BITS = 10  # All that the encoder takes, though ProRes 4444 decodes to 12.
-
-
-class UnfitError(InputError):
-    """The container or codec cannot hold part of the source."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowmark.detection import new_identifier, scan_pictures
+from flowmark.detection import new_identifier, new_reader, scan_pictures
 from flowmark.format.carriers import WORD_SLOTS, Carriers
 from flowmark.format.payload import ID_BITS, Code, false_alarm
 from flowmark.keys import Key
@@ -21,7 +21,6 @@ from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import PoseFinder
-from flowmark.reading.reader import Reader
 
 THRESHOLDS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 MARKING_KEY, MARKED_ID = Key(bytes(32)), "0" * 16
@@ -66,7 +65,7 @@ def main() -> None:
     cv2.setNumThreads(1)
     model, rng = Model(args.model), np.random.default_rng(0)
     pictures = list(unmarked_pictures(args.folder, model, rng))
-    evidence = model.decode(np.stack([picture.grid() for picture in pictures])).evidence
+    evidence = model.decode(np.stack([picture.grid() for picture in pictures])).evidence[:, 0]
 
     print(f"{len(pictures)} pictures. Trials at or under each bound, and (the most that it allows on average).\n")
     print(
@@ -85,7 +84,7 @@ def main() -> None:
     for trial in range(args.searches):
         key = Key(rng.bytes(32))
         identifier = new_identifier(key, MARKED_ID)
-        scan_pictures([pictures[trial % len(pictures)]], Reader(model, key), identifier)
+        scan_pictures([pictures[trial % len(pictures)]], new_reader(model, key), identifier)
         searched.append(identifier.closest)
     print(row("All of `detect --expect`", searched))
 

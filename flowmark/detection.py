@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from flowmark.errors import DamagedMediaError
-from flowmark.format.payload import Code, KnownIds, parse_id, word_text
+from flowmark.format.payload import FALSE_ALARM_LIMIT, Code, KnownIds, parse_id, signs, word_text
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.media.picture import Picture
 from flowmark.media.reader import header_frame_count, read_pictures, sample_grids, video_tracks
@@ -16,6 +18,7 @@ from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.reading.identify import Identifier
 from flowmark.reading.reader import Correction, Reader
 from flowmark.reading.scan import Scan, Segment
+from flowmark.schemes import scheme_of
 
 _GLANCE_PLACES = 8
 # A file this short may have no keyframe to seek to, and is quick to read whole.
@@ -54,7 +57,7 @@ def detect(
     path, expect = Path(path), expect if expect is None else parse_id(expect)
     tracks = video_tracks(path)
     key = resolve_key(key)
-    reader, identifier = Reader(load_model(model), key), new_identifier(key, expect, known)
+    reader, identifier = new_reader(load_model(model), key), new_identifier(key, expect, known)
     if not scan_all and len(tracks) == 1 and (header_frame_count(path) or math.inf) > _SHORT_FRAMES:
         detection = glance(path, tracks[0], reader, identifier)
         if detection and expect in (None, detection.id):
@@ -64,11 +67,27 @@ def detect(
     return replace(best, segments=tuple(dict.fromkeys(s for detection in detections for s in detection.segments)))
 
 
+def new_reader(model: Model, key: Key) -> Reader:
+    return scheme_of(model.config).reader(model, key)
+
+
 def new_identifier(key: Key, expect: str | None = None, known: Sequence[str] | KnownIds = ()) -> Identifier:
     ids = known if expect is None else [expect]
     if isinstance(ids, KnownIds):
         return Identifier(key, ids)
     return Identifier(key, KnownIds(Code(key), [parse_id(each) for each in ids]) if ids else None)
+
+
+def prove_grids(
+    grids: np.ndarray, model: Model, key: Key, expect: str | None = None, limit: float = FALSE_ALARM_LIMIT
+) -> tuple[str | None, float]:
+    """The ID that grids prove as they are, and by how many standard deviations a bit stands clear of the noise."""
+    soft = new_reader(model, key).read(grids, Correction()).soft.sum(0)
+    proof = Identifier(key, KnownIds(Code(key), [expect]) if expect else None, limit).test(soft)
+    if proof is None:
+        return None, 0.0
+    margins = soft * signs(proof.word)
+    return proof.id, float(margins.mean() / margins.std())
 
 
 def glance(path: Path, track: int, reader: Reader, identifier: Identifier) -> Detection | None:
@@ -108,7 +127,7 @@ def until_damage(pictures: Iterable[Picture], damage: list[str]) -> Iterator[Pic
 
 def detect_pictures(pictures: Iterable[Picture], model: Model, key: Key, expect: str | None = None) -> Detection:
     """`detect` with `scan_all`, on pictures in memory."""
-    return scan_pictures(pictures, Reader(model, key), new_identifier(key, expect), expect)
+    return scan_pictures(pictures, new_reader(model, key), new_identifier(key, expect), expect)
 
 
 def conclude(scan: Scan, expect: str | None = None) -> Detection:

@@ -9,16 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from flowmark.detection import prove_grids
 from flowmark.errors import UnreadableMarkError
-from flowmark.format.payload import ID_DIGITS, Code, KnownIds, new_id, parse_id, signs, word_text
+from flowmark.format.payload import ID_DIGITS, new_id, parse_id, word_text
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
 from flowmark.media.rewrite import Encoding, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.reading.identify import Identifier
-from flowmark.reading.reader import Correction, Reader
 
 BOOSTS = (1.0, 1.6, 2.5)
 """When the mark does not read back, it is written again this many times as strong as asked."""
@@ -93,7 +92,7 @@ class _Job:
     on_frame: Callable[[], object] | None
 
     def run(self, strength: float, encoding: Encoding, overwrite: bool) -> Embedded:
-        still, reader = is_still(self.source), Reader(self.model, self.key)
+        still = is_still(self.source)
         markers: list[Marker] = []
         margins: list[float] = []
 
@@ -108,7 +107,7 @@ class _Job:
             return mark
 
         def check(written: Path) -> None:
-            margins.extend(self._read_back(written, track, reader) for track in video_tracks(written))
+            margins.extend(self._read_back(written, track) for track in video_tracks(written))
 
         result = rewrite(self.source, self.destination, make_marker, encoding, overwrite=overwrite, check=check)
         return Embedded(
@@ -120,26 +119,22 @@ class _Job:
             margin=min(margins),
             codec=result.codec,
             not_carried=tuple(result.not_carried),
-            previous_id=self._previous_id(reader),
+            previous_id=self._previous_id(),
         )
 
-    def _read_back(self, written: Path, track: int, reader: Reader) -> float:
+    def _read_back(self, written: Path, track: int) -> float:
         """The margin of a track in which `detect` will find the ID."""
-        code = Code(self.key)
         # An ID of 28 digits can only ever be confirmed. Any other must be found unaided.
-        known = None if len(self.video_id) == ID_DIGITS else KnownIds(code, [self.video_id])
+        expect = None if len(self.video_id) == ID_DIGITS else self.video_id
         for sample in (_spread_grids, _opening_grids):
-            soft = reader.read(sample(written, track), Correction()).soft.sum(0)
-            proof = Identifier(self.key, known, limit=1e-8).test(soft)
-            if proof and proof.id == self.video_id:
-                margins = soft * signs(proof.word)
-                return float(margins.mean() / margins.std())
+            found, margin = prove_grids(sample(written, track), self.model, self.key, expect, limit=1e-8)
+            if found == self.video_id:
+                return margin
         raise UnreadableMarkError
 
-    def _previous_id(self, reader: Reader) -> str | None:
-        soft = reader.read(_spread_grids(self.source, None), Correction()).soft.sum(0)
-        proof = Identifier(self.key).test(soft)
-        return proof.id if proof and proof.id != self.video_id else None
+    def _previous_id(self) -> str | None:
+        found, _ = prove_grids(_spread_grids(self.source, None), self.model, self.key)
+        return found if found != self.video_id else None
 
 
 def _spread_grids(path: Path, track: int | None) -> np.ndarray:

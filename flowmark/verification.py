@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowmark.detection import conclude, new_identifier, until_damage
+from flowmark.detection import conclude, new_identifier, new_reader, until_damage
 from flowmark.errors import InputError
 from flowmark.format.frame_index import IndexCode
 from flowmark.format.payload import KnownIds, parse_id
@@ -16,8 +16,8 @@ from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.reading.reader import Reader
 from flowmark.reading.scan import Scan, Segment
+from flowmark.schemes import scheme_of
 from flowmark.timeline.anchors import Anchors, find_anchors
 from flowmark.timeline.chips import ChipReader, FrameNotes
 from flowmark.timeline.edits import Edit
@@ -77,9 +77,9 @@ def verify_pictures(
     original_frames: FrameCount = None,
     known: Sequence[str] | KnownIds = (),
 ) -> Verification:
-    reader = Reader(model, key)
+    reader = new_reader(model, key)
     scan, damage = Scan(reader, new_identifier(key, expect, known)), list[str]()
-    notes, seconds = _read(until_damage(pictures, damage), scan, ChipReader(reader))
+    notes, seconds = _read(until_damage(pictures, damage), scan, scheme_of(model.config).chip_reader(reader))
     detection = conclude(scan, expect)
     unmarked = Verification(
         "unmarked", None, [None] * scan.frames, seconds=seconds[-1], damage=next(iter(damage), None)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import flowmark
-from flowmark.detection import detect_pictures
+from flowmark.detection import detect_pictures, new_reader
 from flowmark.evaluation.protocol import VIDEO, Distortion, brightness, crop, hue, perspective, rotate
 from flowmark.format.payload import Code, signs
 from flowmark.media.picture import Picture
 from flowmark.media.round_trip import round_trip
-from flowmark.reading.reader import Correction, Reader
+from flowmark.reading.reader import Correction
 from tests.footage import frames_of, write_video
 
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
@@ -100,7 +100,7 @@ def test_a_truncated_copy_is_traced_and_reported_as_damaged(marked, key, tmp_pat
 
 def test_pooling_reads_a_heavily_compressed_copy_better_than_the_plain_sum(marked, key, model):
     frames = round_trip(frames_of(marked), "h264", 36).frames[::3]
-    grids, reader = np.stack([Picture.from_frame(frame).grid() for frame in frames]), Reader(model, key)
+    grids, reader = np.stack([Picture.from_frame(frame).grid() for frame in frames]), new_reader(model, key)
     plain = reader.read(grids, Correction())
     pooled = reader.pool(plain, grids, np.arange(len(grids)) == 0)
     before, after = (reading.soft.sum(0) * signs(Code(key).word(ID)) for reading in (plain, pooled))

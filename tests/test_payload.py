@@ -74,6 +74,13 @@ def test_false_alarm_equals_counting_every_word():
     assert false_alarm(soft, word) == pytest.approx((1 + 30 + 435) / 2**30)
 
 
+@pytest.mark.parametrize("form", ["{}", "0x{}", "{}\n", "# flowmark key, format 1\n{}", "{}z", "{:.40}"])
+def test_a_key_given_as_an_id_is_not_echoed(form):
+    with pytest.raises(InputError, match="in case it is a key") as refusal:
+        parse_id(form.format(KEY.secret.hex()))
+    assert KEY.secret.hex()[:8] not in str(refusal.value)
+
+
 def test_no_evidence_proves_nothing():
     assert false_alarm(np.zeros(WORD_BITS), CODE.word("0" * 16)) == 1
     assert Identifier(KEY).test(np.zeros(WORD_BITS)) is None

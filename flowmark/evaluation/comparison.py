@@ -6,7 +6,7 @@ import numpy as np
 
 from flowmark.detection import detect_pictures
 from flowmark.evaluation import temporal
-from flowmark.evaluation.measure import Row, Trial, measure, nominal_message
+from flowmark.evaluation.measure import Row, Trial, measure
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, Frames, apply_all
 from flowmark.format.carriers import GRID
 from flowmark.format.payload import WORD_BITS
@@ -15,6 +15,7 @@ from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still
 from flowmark.media.round_trip import round_trip
 from flowmark.model.runtime import Model
+from flowmark.schemes import scheme_of
 from flowmark.verification import verify_pictures
 
 SHORTEST_CLIP = 16
@@ -24,7 +25,7 @@ _EDITED_SHARE = 0.15
 def try_out(model: Model) -> None:
     """Run both networks once, so that weights which have diverged are refused before any work."""
     grid = np.random.default_rng(0).uniform(64, 192, (1, 3, GRID, GRID)).astype(np.float32)
-    message = nominal_message(model, Key.generate(), np.ones(WORD_BITS, np.uint8))
+    message = scheme_of(model.config).message(Key.generate(), np.ones(WORD_BITS, np.uint8))
     model.embed(grid, message[None])
     model.decode(grid)
 

@@ -14,15 +14,14 @@ import numpy as np
 from flowmark.detection import detect_pictures
 from flowmark.evaluation import metrics, temporal
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
-from flowmark.format.carriers import Carriers, repeat
-from flowmark.format.patterns import Patterns
-from flowmark.format.payload import signs, word_text
+from flowmark.format.payload import word_text
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model
+from flowmark.schemes import scheme_of
 from flowmark.verification import verify_pictures
 
 PROTOCOL_FRAMES = 72
@@ -125,12 +124,5 @@ def mask_accuracy(
     trial: Trial, original: av.VideoFrame, marked: av.VideoFrame, model: Model, word: np.ndarray
 ) -> float:
     before, after = (Picture.from_frame(frame).grid()[None] for frame in (original, marked))
-    predicted = model.embed(before, nominal_message(model, trial.key, word)[None]).mask
+    predicted = model.embed(before, scheme_of(model.config).message(trial.key, word)[None]).mask
     return float(np.mean((model.decode(after).mask > 0.5) == (predicted > 0.5)))
-
-
-def nominal_message(model: Model, key: Key, word: np.ndarray) -> np.ndarray:
-    """What the embedder takes beside a grid, for looking at its masks."""
-    if model.config.keyed:
-        return repeat(Patterns(model.config, Carriers.of(key)).word(signs(word)))[None]
-    return np.resize(signs(word), model.config.message_length)

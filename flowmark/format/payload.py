@@ -32,11 +32,13 @@ def new_id() -> str:
 def parse_id(text: str) -> str:
     """An ID as people type it, as 16 or 28 lower-case hex digits."""
     digits = re.sub(r"[\s:_\-\u2010-\u2015]", "", text).lower().removeprefix("0x")
+    if len(digits) in (ID_DIGITS, LONG_ID_DIGITS) and re.fullmatch("[0-9a-f]*", digits):
+        return digits
+    # Longer text may be a key, or most of one, given by mistake.
+    subject = f"The ID {text!r}" if len(digits) <= LONG_ID_DIGITS + 2 else "The ID (not shown, in case it is a key)"
     if not re.fullmatch("[0-9a-f]*", digits):
-        raise InputError(f"The ID {text!r} is not hexadecimal: use the digits 0-9 and a-f.")
-    if len(digits) not in (ID_DIGITS, LONG_ID_DIGITS):
-        raise InputError(f"The ID {text!r} has {len(digits)} hex digits; it needs {ID_DIGITS} (or {LONG_ID_DIGITS}).")
-    return digits
+        raise InputError(f"{subject} is not hexadecimal: use the digits 0-9 and a-f.")
+    raise InputError(f"{subject} has {len(digits)} hex digits; it needs {ID_DIGITS} (or {LONG_ID_DIGITS}).")
 
 
 def word_text(bits: np.ndarray) -> str:

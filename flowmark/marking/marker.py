@@ -8,10 +8,10 @@ from flowmark.errors import InputError
 from flowmark.format.frame_index import IndexCode
 from flowmark.format.payload import Code, signs
 from flowmark.keys import Key
-from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
 from flowmark.media.picture import Picture
 from flowmark.media.shots import CutFinder
 from flowmark.model.runtime import Model
+from flowmark.schemes import scheme_of
 
 MAX_STRENGTH = 8.0
 _FIRST_MOTION, _MOTION_MEMORY = 4.0, 8
@@ -34,13 +34,8 @@ class Marker:
         self.frames, self._first_index = 0, first_index
         self._index_code = IndexCode(key)
         self._cover = self._index_code.cover(self.word)
-        self._every_frame = still or not model.config.keyed
         self._still = still
-        self._residuals: Residuals = (
-            KeyedResiduals(model, key, signs(self.word), strength, still)
-            if model.config.keyed
-            else LearnedResiduals(model, key, signs(self.word), strength)
-        )
+        self._residuals = scheme_of(model.config).residuals(model, key, signs(self.word), strength, still)
         self._squared_error = 0.0
         self._cuts = CutFinder()
         self._looked_at = np.zeros(1, np.float32)
@@ -61,7 +56,8 @@ class Marker:
         else:
             self._motion += (self._cuts.motion - self._motion) / min(self.frames - self._shot_start + 1, _MOTION_MEMORY)
         drift = float(np.sqrt(np.mean(np.square(glance - self._looked_at))))
-        if self._every_frame or new_shot or any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN):
+        is_stale = any(self._age >= age and drift >= least for age, least in _LOOK_AGAIN)
+        if new_shot or is_stale or not self._residuals.lasts:
             self._residuals.look(picture, chips, self.frames - self._shot_start, self._motion)
             self._looked_at, self._age = glance, 0
         self._squared_error += picture.add(self._residuals.residual(chips))

@@ -24,6 +24,11 @@ _IN_GREY = _IN_COLOUR * np.array([1.3, 0, 0], np.float32)[:, None, None]
 
 
 class Residuals(Protocol):
+    lasts: bool
+    """Whether one look serves for the similar frames that follow."""
+
+    def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float, still: bool) -> None: ...
+
     def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int, motion: float) -> None:
         """Adapt to a frame. `motion` is the recent mean change from frame to frame, in levels."""
 
@@ -33,6 +38,8 @@ class Residuals(Protocol):
 
 class KeyedResiduals:
     """The networks give a gain, which serves for several frames while the pattern under it changes with each."""
+
+    lasts = True
 
     def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float, still: bool) -> None:
         self._model, self._word_signs, self._strength, self._still = model, word_signs, strength, still
@@ -57,7 +64,7 @@ class KeyedResiduals:
         self._limit(limiter)
         if frames_into_shot >= self._reading_due:
             self._reading_due = frames_into_shot + int(np.clip(frames_into_shot, *_FRAMES_PER_READING))
-            evidence = self._model.decode((grid + np.rint(self.residual(chips)))[None]).evidence[0]
+            evidence = self._model.decode((grid + np.rint(self.residual(chips)))[None]).evidence[0, 0]
             self._feedback.update(self._finder.margins(evidence, np.zeros(2)), self._strength)
             # Later readings change little, and can wait for the next look.
             if new_shot:
@@ -95,7 +102,9 @@ def _under(gain: np.ndarray, tile: np.ndarray) -> np.ndarray:
 class LearnedResiduals:
     """The paper's encoder draws the whole message into each frame, so it has to look at every one."""
 
-    def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float) -> None:
+    lasts = False
+
+    def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float, still: bool) -> None:
         self._model, self._word_signs, self._strength = model, word_signs, strength
         self._cover = message_cover(key, model.config.message_length)
 

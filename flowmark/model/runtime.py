@@ -3,6 +3,7 @@
 import hashlib
 import os
 from functools import cache, cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ class EmbedderOutput(NamedTuple):
 
 class Decoded(NamedTuple):
     evidence: np.ndarray
-    """Maps [N, 256, 256] from a keyed model, and otherwise logits [N, length]."""
+    """Maps [N, 1, 256, 256] from a keyed model, and otherwise logits [N, length]."""
     mask: np.ndarray
 
 
@@ -37,9 +38,10 @@ class Model:
             raise InputError(f"Unknown device {device!r}; choose from {', '.join(DEVICES)}.")
         self.folder = Path(folder) if folder is not None else layout.SHIPPED
         self.config = layout.read_config(self.folder)
-        if device == "cuda" and not _has_gpu():
-            raise InputError("The device is cuda, but torch sees no GPU.")
-        self.device = "cuda" if device != "cpu" and _has_gpu() else "cpu"
+        problem = None if device == "cpu" else gpu_problem()
+        if device == "cuda" and problem:
+            raise InputError(f"The device is cuda, but {problem}.")
+        self.device = "cpu" if device == "cpu" or problem else "cuda"
         self._networks = TorchNetworks(self.folder, "cuda") if self.device == "cuda" else OnnxNetworks(self.folder)
 
     @cached_property
@@ -51,8 +53,7 @@ class Model:
         return EmbedderOutput(*self._run("embedder", grid=grids, message=messages))
 
     def decode(self, grids: np.ndarray) -> Decoded:
-        evidence, mask = self._run("decoder", grid=grids)
-        return Decoded(evidence[:, 0] if self.config.keyed else evidence, mask)
+        return Decoded(*self._run("decoder", grid=grids))
 
     def _run(self, network: str, **inputs: np.ndarray) -> list[np.ndarray]:
         outputs = self._networks.run(network, **inputs)
@@ -73,13 +74,23 @@ def _shipped() -> Model:
     return Model()
 
 
-def _has_gpu() -> bool:
+def gpu_problem() -> str | None:
+    """Why this process cannot run the networks on a GPU, or None if it can."""
     # Importing torch takes longer than reading a mark, so look for a driver first.
     if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/dxg")):
-        return False
+        return "there is no NVIDIA driver"
+    if find_spec("torch") is None:
+        return "torch is not installed: pip install 'flowmark-video[train]'"
     import torch
 
-    return torch.cuda.is_available()
+    # `cuda.is_available` is true even for a card that this build of torch has no kernels for.
+    try:
+        ones = torch.ones(1, 1, 3, 3, device="cuda")
+        torch.nn.functional.conv2d(ones, ones).item()
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        return f"torch {torch.__version__} cannot drive this GPU (it needs driver 580 and Turing, or later): {reason}"
+    return None
 
 
 class OnnxNetworks:

@@ -1,5 +1,6 @@
 """Soft bits from grids, under a known or a recovered change of geometry and colour."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -62,27 +63,51 @@ class Reading:
         return self.log_odds - self.log_search
 
 
-class Reader:
+class Reader(ABC):
+    """Reads grids as they are. A kind of mark that shows its own geometry can do more."""
+
     def __init__(self, model: Model, key: Key) -> None:
-        self.model = model
+        self.model, self.key = model, key
+
+    @abstractmethod
+    def read(self, grids: np.ndarray, correction: Correction) -> Reading: ...
+
+    def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
+        """A closer reading of the same `grids` together. What it adds is shared among them."""
+        return reading
+
+    def recover(self, grids: np.ndarray, aspect: float, plain: Reading) -> Iterator[Reading]:
+        """Readings under the likeliest corrections, cheapest first. `plain` is the reading with none."""
+        return iter(())
+
+    def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, word: np.ndarray) -> Iterator[Reading]:
+        """The same with the whole word as the pilot. This search does favour `word`: count MAX_POSES against it."""
+        return iter(())
+
+    def _decode(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
+        return self.model.decode(np.stack([correction.apply(grid) for grid in grids])).evidence
+
+
+class LearnedReader(Reader):
+    def read(self, grids: np.ndarray, correction: Correction) -> Reading:
+        logits = self._decode(grids, correction) * message_cover(self.key, self.model.config.message_length)
+        return Reading(correction, logits[:, :WORD_BITS], logits[:, WORD_BITS:])
+
+
+class KeyedReader(Reader):
+    def __init__(self, model: Model, key: Key) -> None:
+        super().__init__(model, key)
         self.carriers = Carriers.of(key)
         self.finder = PoseFinder(self.carriers, model.config.word_spectrum)
-        self._cover = message_cover(key, model.config.message_length)
 
     def read(self, grids: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
-        maps = self._evidence(grids, correction)
-        if not self.model.config.keyed:
-            logits = maps * self._cover
-            return Reading(correction, logits[:, :WORD_BITS], logits[:, WORD_BITS:])
-        shift = correction.pose.shift
+        maps, shift = self._evidence(grids, correction), correction.pose.shift
         slots, evidence = self.finder.slots(maps, shift), maps.sum(0)
         log_odds = self.finder.log_odds(evidence, shift)
         return Reading(correction, slots.real[:, WORD_SLOTS], slots.imag, maps, evidence, log_odds, log_search)
 
     def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
-        """A closer reading of the same `grids` together. What it adds is shared among them."""
-        if reading.maps is None:
-            return reading
+        assert reading.maps is not None
         shift = reading.correction.pose.shift
         evidence = pooled(reading.maps, self._evidence(grids.mean(0)[None], reading.correction)[0], fresh)
         soft, plain = self.finder.slots(evidence, shift).real[WORD_SLOTS], reading.soft.sum(0)
@@ -91,13 +116,10 @@ class Reader:
         return replace(reading, soft=soft, evidence=evidence, log_odds=self.finder.log_odds(evidence, shift))
 
     def _evidence(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
-        maps = self.model.decode(np.stack([correction.apply(grid) for grid in grids])).evidence
-        return maps if correction.pose.is_unchanged or not self.model.config.keyed else maps * correction.pose.visible()
+        maps = self._decode(grids, correction)[:, 0]
+        return maps if correction.pose.is_unchanged else maps * correction.pose.visible()
 
     def recover(self, grids: np.ndarray, aspect: float, plain: Reading) -> Iterator[Reading]:
-        """Readings under the likeliest corrections, cheapest first. `plain` is the reading with none."""
-        if plain.evidence is None:
-            return
         probe = grids[:: -(-len(grids) // _PROBE_FRAMES)]
         contrast = _contrast_to_restore(probe)
         if contrast > 1:
@@ -116,10 +138,8 @@ class Reader:
         yield from self._repose(grids, aspect, zoomed_out, self.finder)
 
     def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, word: np.ndarray) -> Iterator[Reading]:
-        """The same with the whole word as the pilot. This search does favour `word`: count MAX_POSES against it."""
-        if plain.evidence is not None:
-            finder = PoseFinder(self.carriers, self.model.config.word_spectrum, slot_symbols(signs(word)))
-            yield from self._repose(grids, aspect, plain, finder)
+        finder = PoseFinder(self.carriers, self.model.config.word_spectrum, slot_symbols(signs(word)))
+        yield from self._repose(grids, aspect, plain, finder)
 
     def _repose(self, grids: np.ndarray, aspect: float, view: Reading, finder: PoseFinder) -> Iterator[Reading]:
         assert view.evidence is not None

@@ -8,15 +8,14 @@ import numpy as np
 from PIL import Image
 
 from flowmark.errors import InputError
-from flowmark.evaluation.measure import nominal_message
 from flowmark.format.payload import new_id
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, sample_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.model.spreading import under_gain
 from flowmark.reports.contact_sheet import MAGNIFICATION, contact_sheet, residual_picture
+from flowmark.schemes import scheme_of
 from flowmark.storage.atomic import atomic_output
 
 _COLUMNS, _SIDE = 4, 384
@@ -54,13 +53,14 @@ def inspect(
 
 def _column(picture: Picture, marker: Marker, model: Model, key: Key) -> dict[str, np.ndarray]:
     original, before = picture.rgb(_SIDE), picture.grid()
-    message = nominal_message(model, key, marker.word)
+    scheme = scheme_of(model.config)
+    message = scheme.message(key, marker.word)
     embedded = model.embed(before[None], message[None])
     marker(picture)
     after = picture.grid()
 
     def residual(output: np.ndarray) -> np.ndarray:
-        return residual_picture(under_gain(output[0], message[0]) if model.config.keyed else output)
+        return residual_picture(scheme.change(output, message))
 
     return {
         "Original": original,

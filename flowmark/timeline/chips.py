@@ -5,13 +5,15 @@ from the most similar frames show the index best, and need no network. Those fra
 because an edit may have moved them.
 """
 
+from abc import ABC, abstractmethod
 from array import array
+from collections import deque
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from flowmark.format.carriers import GRID, TILE
+from flowmark.format.carriers import GRID, TILE, Carriers
 from flowmark.model.config import POLARITY
 from flowmark.reading.geometry import PoseFinder
 from flowmark.reading.reader import Correction, Reader
@@ -44,10 +46,11 @@ class FrameNotes:
     """[frames, 3]: the frames whose differences gave the chips, or the frame itself for want of others."""
 
 
-class ChipReader:
+class ChipReader(ABC):
+    """Takes a video's frames in order. Each kind of model has its own way to the chips."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._finder = PoseFinder(reader.carriers, reader.model.config.index_spectrum)
         # Rings of the latest frames. Their pages are not touched until frames arrive.
         self._details = np.empty((_KEPT, 3 * _SIDE, _SIDE), np.float32)
         self._thumbnails = np.empty((_KEPT, _THUMBNAIL**2), np.float32)
@@ -58,8 +61,6 @@ class ChipReader:
         self._compared = array("i")
 
     def add(self, grid: np.ndarray, correction: Correction) -> None:
-        if not self._reader.model.config.keyed:
-            self._note(self._reader.read(grid[None], correction).chips[0])
         place = self._added % _KEPT
         planes = cv2.resize(correction.apply(grid).reshape(-1, GRID), (_SIDE, 3 * _SIDE), interpolation=cv2.INTER_AREA)
         for plane, detail, sign in zip(np.split(planes, 3), np.split(self._details[place], 3), POLARITY, strict=True):
@@ -87,7 +88,7 @@ class ChipReader:
 
     def _read_next(self) -> None:
         frame = len(self._change)
-        place, detail = frame % _KEPT, self._details[frame % _KEPT]
+        place = frame % _KEPT
         held = self._thumbnails[: self._added]
         distances = np.abs(held - held[place]).mean(1)
         likest = _likest(distances, place, self._blends)
@@ -96,8 +97,37 @@ class ChipReader:
         self._is_blend.append(bool(self._blends[place]))
         others = self._added - 1 - (self._added - 1 - likest) % _KEPT
         self._compared.extend([*others.tolist(), *[frame] * (_COMPARED - len(others))])
-        if not self._reader.model.config.keyed:
-            return
+        self._chips.frombytes(as_bytes(self._chips_of(place, likest)).tobytes())
+
+    @abstractmethod
+    def _chips_of(self, place: int, likest: np.ndarray) -> np.ndarray:
+        """Of the oldest frame that has none yet, given its place in the rings and those of the frames most like it."""
+
+
+class DecodedChips(ChipReader):
+    """From the decoder network."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        self._decoded: deque[np.ndarray] = deque()
+
+    def add(self, grid: np.ndarray, correction: Correction) -> None:
+        self._decoded.append(self._reader.read(grid[None], correction).chips[0])
+        super().add(grid, correction)
+
+    def _chips_of(self, place: int, likest: np.ndarray) -> np.ndarray:
+        return self._decoded.popleft()
+
+
+class DifferenceChips(ChipReader):
+    """From the keyed basis, in the differences between frames."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        self._finder = PoseFinder(Carriers.of(reader.key), reader.model.config.index_spectrum)
+
+    def _chips_of(self, place: int, likest: np.ndarray) -> np.ndarray:
+        detail = self._details[place]
         if self._blends[place]:
             # A true blend shows the indices of two frames, and has neither. Only what it adds to them counts.
             before, after = self._details[place - 1], self._details[(place + 1) % _KEPT]
@@ -109,10 +139,7 @@ class ChipReader:
                 cv2.scaleAdd(_whitened(detail - self._details[other], _DIFFERENCE_FLOOR), weight, evidence, evidence)
         rows = (_PLANE_WEIGHTS @ evidence.reshape(3, -1)).reshape(-1, TILE // 2, _SIDE).sum(0)
         tile = rows.reshape(TILE // 2, -1, TILE // 2).sum(1)
-        self._note(self._finder.slots(tile.repeat(2, 0).repeat(2, 1), self._shifts[place]).imag)
-
-    def _note(self, chips: np.ndarray) -> None:
-        self._chips.frombytes(as_bytes(chips).tobytes())
+        return self._finder.slots(tile.repeat(2, 0).repeat(2, 1), self._shifts[place]).imag
 
 
 def as_bytes(chips: np.ndarray) -> np.ndarray:

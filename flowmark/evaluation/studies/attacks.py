@@ -25,6 +25,7 @@ from flowmark.media.round_trip import round_trip
 from flowmark.model.autoencoder import Autoencoder
 from flowmark.model.folder import RECIPE
 from flowmark.model.runtime import Model
+from flowmark.schemes import scheme_of
 from flowmark.training.recipe import load_recipe
 from flowmark.verification import verify_pictures
 
@@ -76,7 +77,7 @@ def _averaging(trial: Trial, other: Trial, setup: Setup) -> Iterator[Row]:
         "subtract, plain": (published, [-detail] * len(published)),
         "copy, plain": (victim, [detail] * len(victim)),
     }
-    if model.config.keyed:
+    if scheme_of(model.config).has_public_carriers:
         attacker, victim_grids = InformedAttacker(model, grids), grids_of(victim)
         attacks["subtract, informed"] = published, attacker.removal()
         attacks["copy, informed"] = victim, attacker.forgery(victim_grids, frame_by_frame=False)

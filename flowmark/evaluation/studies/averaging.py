@@ -10,7 +10,7 @@ from flowmark.format.carriers import RINGS, SLOTS, Carriers, repeat, synthesise
 from flowmark.media.picture import Picture
 from flowmark.model.config import amplitudes
 from flowmark.model.runtime import Model
-from flowmark.model.spreading import under_gain
+from flowmark.schemes import scheme_of
 
 _DETAIL_SIGMA = 2.0
 _LARGEST_CHANGE = 2.0
@@ -62,10 +62,10 @@ class InformedAttacker:
         return list(_COPY_LEVEL * self._residuals(grids, readings))
 
     def _read(self, grids: np.ndarray) -> np.ndarray:
-        return _KEYLESS.demodulate(self._model.decode(grids).evidence)
+        return _KEYLESS.demodulate(self._model.decode(grids).evidence[:, 0])
 
     def _residuals(self, grids: np.ndarray, readings: Sequence[np.ndarray]) -> np.ndarray:
         spectrum = amplitudes(self._model.config.word_spectrum)
         patterns = repeat(synthesise(spectrum * np.exp(1j * np.angle(readings)))).astype(np.float32)
-        gains = self._model.embed(grids, patterns[:, None]).output[:, 0]
-        return np.stack([under_gain(gain, pattern) for gain, pattern in zip(gains, patterns, strict=True)])
+        gains = self._model.embed(grids, patterns[:, None]).output
+        return np.stack(list(map(scheme_of(self._model.config).change, gains, patterns[:, None])))

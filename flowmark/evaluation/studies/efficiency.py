@@ -11,11 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.study import Result, Row, Setup, progress
-from flowmark.format.carriers import GRID
+from flowmark.format.payload import WORD_BITS
+from flowmark.keys import Key
 from flowmark.media.picture import Picture
-from flowmark.model.config import COMPACT, PAPER, ModelConfig
+from flowmark.model.config import COMPACT, PAPER
 from flowmark.model.decoder import Decoder
 from flowmark.model.embedder import Embedder
+from flowmark.schemes import scheme_of
 
 PRESETS = {"compact": COMPACT, "paper": PAPER}
 _FRAMES_PER_SECOND = 24
@@ -40,8 +42,9 @@ def run(setup: Setup) -> Result:
 @torch.no_grad()
 def _measure(preset: str, grid: np.ndarray, device: str) -> Row:
     config, picture = PRESETS[preset], torch.tensor(grid[None])
+    message = scheme_of(config).message(Key.generate(), np.ones(WORD_BITS)).astype(np.float32)
     sides = {
-        "embed": (Embedder(config), (picture, _message(config)), _FRAMES_PER_SECOND / _EMBED_EVERY),
+        "embed": (Embedder(config), (picture, torch.tensor(message[None])), _FRAMES_PER_SECOND / _EMBED_EVERY),
         "extract": (Decoder(config), (picture,), _FRAMES_PER_SECOND),
     }
     figures: Row = {"preset": preset}
@@ -55,10 +58,6 @@ def _measure(preset: str, grid: np.ndarray, device: str) -> Row:
             on_gpu = partial(_on_gpu, network.cuda(), [each.cuda() for each in inputs])
             figures[f"{side}_gpu_seconds"] = calls * _least_seconds(on_gpu, time.perf_counter)
     return figures
-
-
-def _message(config: ModelConfig) -> torch.Tensor:
-    return torch.ones(1, 1, GRID, GRID) if config.keyed else torch.ones(1, config.message_length)
 
 
 def _on_gpu(network: nn.Module, inputs: list[torch.Tensor]) -> None:

@@ -38,14 +38,14 @@ def _residuals(trial: Trial, model: Model) -> tuple[np.ndarray, dict[str, np.nda
     """Of the first frame: with the trial's secret, and with one part of it changed."""
     still, other = is_still(trial.path), replace(trial, seed=trial.seed + 1)
 
-    def residual(keyed: Trial = trial, named: Trial = trial, index: int = 0) -> np.ndarray:
+    def residual(key_of: Trial = trial, id_of: Trial = trial, index: int = 0) -> np.ndarray:
         picture = Picture.from_frame(trial.frames(1)[0])
         before = picture.grid()
-        Marker(model, keyed.key, named.id, still=still, first_index=index)(picture)
+        Marker(model, key_of.key, id_of.id, still=still, first_index=index)(picture)
         return picture.grid() - before
 
     changed = {} if still else {"frame index": residual(index=1)}
-    return residual(), changed | {"ID": residual(named=other), "key": residual(keyed=other)}
+    return residual(), changed | {"ID": residual(id_of=other), "key": residual(key_of=other)}
 
 
 def _compare(*residuals: np.ndarray) -> Row:

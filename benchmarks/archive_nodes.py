@@ -21,7 +21,7 @@ from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
 from pipelines.archive.pool import Progress
 from pipelines.archive.run import Marking, archive
-from pipelines.cluster import LEAN_SETTINGS, private_home
+from pipelines.private_ray import LEAN_SETTINGS, private_home
 
 _WORKER_NODES = 3
 

@@ -6,12 +6,17 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flowmark.errors import FlowMarkError
+from flowmark.model.runtime import Decoded, Model
 
 _START_SECONDS = 600
 _REPORT_SECONDS = 1.0
@@ -26,8 +31,32 @@ class CrashError(FlowMarkError):
     """The child died during a call."""
 
 
+class KilledError(CrashError):
+    """The child got SIGKILL, which is how the kernel frees memory."""
+
+
+class BugError(FlowMarkError):
+    """Our own code failed in the child. The child's traceback is a note of this error, and so prints with it."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.add_note(trace)
+
+
 class StallError(FlowMarkError):
     """The child fell silent during a call, and was killed."""
+
+
+class ReportingModel(Model):
+    """Shows that a reader is alive. Reading has no call for each frame, but it keeps asking the decoder network."""
+
+    def __init__(self, folder: Path, device: str, on_decode: Report) -> None:
+        super().__init__(folder, device)
+        self._on_decode = on_decode
+
+    def decode(self, grids: np.ndarray) -> Decoded:
+        self._on_decode()
+        return super().decode(grids)
 
 
 class Isolated:
@@ -45,14 +74,14 @@ class Isolated:
         on_report: Report,
         environment: dict[str, str] | None = None,
     ) -> None:
-        self._recipe = (build, arguments, stall_seconds)
+        self._building = (build, arguments, stall_seconds)
         self._stall_seconds, self._on_report = stall_seconds, on_report
         self._environment = environment or {}
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._aborted = False
 
     def call(self, method: str, *arguments: object) -> Any:
-        """Raises FlowMarkError if the method raises, stalls, or crashes twice."""
+        """A FlowMarkError, OSError or MemoryError comes through as itself, and any other as a BugError."""
         with suppress(CrashError):  # Once may be the doing of the kernel or an operator.
             return self._call(method, arguments)
         return self._call(method, arguments)
@@ -91,8 +120,8 @@ class Isolated:
                 )
             self._child = process, ours
             try:
-                return self._ask(self._recipe, _START_SECONDS)
-            except FlowMarkError as error:
+                return self._ask(self._building, _START_SECONDS)
+            except (FlowMarkError, OSError, MemoryError) as error:
                 self.close()
                 if self._aborted:
                     return
@@ -105,6 +134,8 @@ class Isolated:
         except BaseException:
             self.close()
             raise
+        if kind == "bug":
+            raise BugError(*value)
         if kind == "error":
             raise value
         return value
@@ -119,6 +150,8 @@ class Isolated:
                 kind, value = connection.recv()
             except (EOFError, OSError):
                 code = process.wait()
+                if code == -signal.SIGKILL:
+                    raise KilledError("The system killed the worker, most likely for lack of memory") from None
                 cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
                 raise CrashError(f"The decoder or encoder crashed ({cause})") from None
             if kind != "report":
@@ -145,21 +178,22 @@ def _serve(connection: Connection) -> None:
     try:
         target = build(report, *arguments)
     except Exception as error:
-        return connection.send(("error", _for_users(error)))
+        return connection.send(_failure(error))
     connection.send(("result", None))
     while True:
         signal.alarm(0)
         method, arguments = connection.recv()
         arm()
         try:
-            answer = "result", getattr(target, method)(*arguments)
+            connection.send(("result", getattr(target, method)(*arguments)))
         except Exception as error:
-            answer = "error", _for_users(error)
-        connection.send(answer)
+            connection.send(_failure(error))
 
 
-def _for_users(error: Exception) -> FlowMarkError:
-    return error if isinstance(error, FlowMarkError) else FlowMarkError(f"{type(error).__name__}: {error}")
+def _failure(error: Exception) -> tuple[str, object]:
+    if isinstance(error, FlowMarkError | OSError | MemoryError):
+        return "error", error
+    return "bug", (f"A bug in FlowMark: {type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
 if __name__ == "__main__":

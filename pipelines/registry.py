@@ -12,6 +12,7 @@ from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from flowmark.errors import InputError
 from flowmark.storage.location import data_folder
+from pipelines import telemetry
 
 MODEL_NAME = "flowmark"
 ARTIFACT = "model"
@@ -23,6 +24,7 @@ def tracking_uri() -> str:
 
 
 def open_client() -> mlflow.MlflowClient:
+    telemetry.switch_off()
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     mlflow.set_tracking_uri(tracking_uri())  # Downloads look there, not at the client.
     return mlflow.MlflowClient()

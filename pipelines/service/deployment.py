@@ -9,13 +9,10 @@ import ray
 from fastapi import FastAPI
 from pydantic import TypeAdapter
 from ray import serve
-from ray._common.network_utils import build_address
-from ray._common.tls_utils import add_port_to_grpc_server
-from ray.serve._private import replica
-from ray.serve.context import _get_global_client
 
 from flowmark.errors import InputError
 from flowmark.storage.scratch import scratch_folder
+from pipelines import ray_internals, telemetry
 from pipelines.service.credentials import Credentials
 from pipelines.service.settings import Settings
 
@@ -85,12 +82,8 @@ class Batches:
 
 
 async def _prepare_replica(settings: Settings, shared: "ray.ObjectRef[Credentials] | None") -> Credentials:
-    # Serve is about to open a gRPC port on every interface, and has no setting for it. Peers dial only this address.
-    own_address = build_address(ray.util.get_node_ip_address(), 0)
-    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, own_address)
-
+    telemetry.switch_off()
+    ray_internals.bind_replica_to(ray.util.get_node_ip_address())  # Peers dial only this address.
     credentials = await shared if shared else Credentials.load(settings.key_file)
-    client = _get_global_client()
-    assert client
-    credentials.check_address(client.http_config.host)
+    credentials.check_address(ray_internals.serve_host())
     return credentials

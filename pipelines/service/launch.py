@@ -99,7 +99,6 @@ def _deployed(settings: Settings, credentials: Credentials, host: str, port: int
     from pipelines.service.deployment import application
     from pipelines.service.proxy import CONTROLLER_OPTIONS
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own, which would not drain.
     logging.getLogger("ray.serve").disabled = True
     if serve.status().applications:
         raise InputError("Serve already runs applications on this cluster. Add this one with `serve deploy`.")

@@ -19,8 +19,7 @@ from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
 from flowmark.media.containers.naming import own_suffix
 from flowmark.verification import FrameCount, verify
-from pipelines.archive.decoding import ReportingModel
-from pipelines.isolation import Report
+from pipelines.isolation import Report, ReportingModel
 from pipelines.service.options import DetectOptions, EmbedOptions, VerifyOptions
 from pipelines.service.settings import Settings
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pipelines.cluster import reread_settings
+from pipelines.ray_internals import reread_settings
 from tests.footage import scene, write_video
 from tests.pipelines.processes import free_port
 from tests.pipelines.servers import minio_server, ray_head

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from flowmark.storage.location import Location
-from pipelines.cluster import LEAN_SETTINGS, private_home
+from pipelines.private_ray import LEAN_SETTINGS, private_home
 from tests.pipelines.commands import CHECKOUT
 from tests.pipelines.processes import free_port, serving, started, user_environment, wait_until_healthy
 

@@ -77,11 +77,11 @@ class Picture:
     def has_colour(self) -> bool:
         return self._layout.family != "grey"
 
-    def grid(self) -> np.ndarray:
-        """Y, Cb and Cr as displayed, float32 [3, 256, 256] in 8-bit limited-range levels."""
-        grid = np.zeros((3, GRID, GRID), np.float32)
+    def grid(self, side: int = GRID) -> np.ndarray:
+        """Y, Cb and Cr as displayed, float32 [3, side, side] in 8-bit limited-range levels."""
+        grid = np.zeros((3, side, side), np.float32)
         for target, samples, (zero, gain) in zip(grid, planes.components(self.frame), self._levels(), strict=False):
-            target[...] = self.orientation.displayed(planes.squeezed(samples, self._layout.bits, GRID))
+            target[...] = self.orientation.displayed(planes.squeezed(samples, self._layout.bits, side))
             target -= zero
             target /= gain
         if self._layout.family == "rgb":

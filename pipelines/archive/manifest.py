@@ -1,10 +1,10 @@
-"""A manifest, in CSV or Parquet: the sources to mark, and optionally their IDs and outputs."""
+"""A manifest, in CSV or Parquet: the sources to mark, and optionally their IDs, outputs and labels."""
 
 import csv
 import posixpath
 import re
-import sys
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -24,13 +24,23 @@ _HEADINGS = {
     "id": ("id", "ids", "markid", "watermarkid", "videoid"),
     "output": ("output", "destination", "dst"),
 }
+# A heading was meant for one of these columns if, without the _FILLERS, it fits the pattern or misspells a word.
+_NEAR_HEADINGS = {
+    "source": (".*source.*|src|input", ["source"]),
+    "id": ("i+d+s?|di|mark", ["identifier", "watermark", "watermarkid"]),
+    "output": (".*output.*|out|dest|dst|marked", ["output", "destination", "target"]),
+}
+_FILLERS = re.compile(r"file|path|name|ur[il]|key|folder|dir|location|video|flowmark|hex|\d")
+_LABEL_PREFIX = "label:"
+_PANDAS_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _NO_VALUE = ("", "na", "n/a", "nan", "null", "none", "\\n")
 _BLANKS = " \t\r\n\u00a0\u200b\ufeff"
 _KEEP_AS_TEXT = "Spreadsheets change IDs that look like numbers: format the column as text, or start each ID with 0x."
+_OPEN_QUOTE = "Is a quotation mark missing?"
 _Record = tuple[str, dict[str, Any]]
-"""Where in the manifest a row is, and its values by column."""
+"""Where in the manifest a row is, and its values by column: source, id, output, or _LABEL_PREFIX and a name."""
 
 
 def read_manifest(manifest: Location) -> Iterator[Request]:
@@ -59,13 +69,23 @@ def _request(folder: Location, values: dict[str, Any]) -> Request:
     source, video_id, output = (_text(values, column) for column in _HEADINGS)
     if not source:
         raise InputError("There is no source.")
-    if "\0" in source or "\n" in source:
-        raise InputError(f"The source {source[:80]!r} is not a path. Is a quotation mark missing?")
+    for column, text in (("source", source), ("output", output)):
+        if re.search("[\0\r\n]", text):
+            raise InputError(f"The {column} {text[:80]!r} is not a path. {_OPEN_QUOTE}")
     location = _locate(folder, source)
     # A source from elsewhere keeps its whole path, so that its output stays the same whatever else is listed.
     mirrored = location.uri.removeprefix(f"{folder}/") if location.uri.startswith(f"{folder}/") else location.path
     name = output.replace("\\", "/").removeprefix("./") or mirrored_name(mirrored.lstrip("/"))
-    return Request(location, name, _id(video_id))
+    labels = {
+        column.removeprefix(_LABEL_PREFIX): text
+        for column, value in values.items()
+        if column not in _HEADINGS and (text := _label_text(value))
+    }
+    return Request(location, name, _id(video_id), labels)
+
+
+def _label_text(value: object) -> str:
+    return "" if value is None or value != value else str(value).strip(_BLANKS)
 
 
 def _text(values: dict[str, Any], column: str) -> str:
@@ -128,25 +148,47 @@ def _text_records(path: Path) -> Iterator[_Record]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         header_line, delimiter, headings = _find_header(file)
         columns = _columns(headings)
-        rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in rows:
-                place, cells = f"line {header_line + rows.line_num}", [cell.strip(_BLANKS) for cell in cells]
-                if any(cells[len(headings) :]):
-                    raise InputError(
-                        f"{place}: There are {len(cells)} values for {len(headings)} columns. "
-                        f"Put quotation marks around a value that has {delimiter!r} in it."
-                    )
-                values = {column: cells[position] for column, position in columns.items() if position < len(cells)}
-                # Joined files repeat their header, and pasted ones may end in a Markdown fence.
-                if any(cells) and cells not in (headings, ["```"]):
-                    yield place, values
-        except csv.Error as error:
-            raise InputError(f"line {header_line + rows.line_num}: {error}. Is a quotation mark missing?") from error
+        for number, cells in _rows(file, delimiter, header_line + 1):
+            for line in (line for cell in cells for line in cell.splitlines()[1:]):
+                if _looks_like_row(line.split(delimiter), len(headings), columns["source"]):
+                    raise InputError(f"line {number}: A value runs on into the row {line[:80]!r}. {_OPEN_QUOTE}")
+            if any(cells[len(headings) :]):
+                raise InputError(
+                    f"line {number}: There are {len(cells)} values for {len(headings)} columns. "
+                    f"Put quotation marks around a value that has {delimiter!r} in it."
+                )
+            # Joined files repeat their header, and pasted ones may end in a Markdown fence.
+            if any(cells) and cells not in (headings, ["```"]):
+                yield f"line {number}", {column: cells[at] for column, at in columns.items() if at < len(cells)}
+
+
+def _rows(file: TextIO, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line on which it starts. The strict dialect would also refuse a space after a quoted value."""
+    number = first_line
+
+    def lines() -> Iterator[str]:
+        yield from file
+        if first_line + reader.line_num > number:
+            raise InputError(f"line {number}: A quoted value never ends. {_OPEN_QUOTE}")
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield number, [cell.strip(_BLANKS) for cell in cells]
+            number = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"line {number}: {error}. {_OPEN_QUOTE}") from error
+
+
+def _looks_like_row(cells: Sequence[str], columns: int, source_position: int) -> bool:
+    """Two stray quotation marks make valid CSV, in which the rows between them are one value."""
+    source = "".join(cells[source_position : source_position + 1]).strip(_BLANKS)
+    return len(cells) > 1 and (len(cells) == columns > 2 or bool(re.search(r"\.[a-zA-Z]\w{1,3}$", source)))
 
 
 def _find_header(file: TextIO) -> tuple[int, str, list[str]]:
     """The first line that names a source column, with the delimiter that makes the most columns of it."""
+    misspelt = None
     for number, line in enumerate(islice(file, _MAX_TITLE_LINES), 1):
         if "\0" in line:
             raise InputError(f"line {number}: This is not UTF-8 text. Save it as CSV UTF-8.")
@@ -155,11 +197,17 @@ def _find_header(file: TextIO) -> tuple[int, str, list[str]]:
         fitting = [each for each, cells in splits.items() if set(map(_plain, cells)) & set(_HEADINGS["source"])]
         if fitting:
             delimiter = max(fitting, key=lambda each: len(splits[each]))
+            if any(re.search("[\r\n]", cell) for cell in splits[delimiter]):
+                raise InputError(f"line {number}: A heading runs on past the end of the line. {_OPEN_QUOTE}")
             return number, delimiter, [cell.strip(_BLANKS) for cell in splits[delimiter]]
+        misspelt = misspelt or next((cell for cell in max(splits.values(), key=len) if _is_near(cell, "source")), None)
+    if misspelt:
+        raise _misspelt(misspelt, "source")
     raise InputError("header: There is none. Start with a line such as `source,id`.")
 
 
 def _columns(headings: Sequence[str]) -> dict[str, int]:
+    """Each column's position."""
     plain, columns = [_plain(heading) for heading in headings], dict[str, int]()
     for column, accepted in _HEADINGS.items():
         # The column's own name wins over the others that it may go by.
@@ -169,11 +217,30 @@ def _columns(headings: Sequence[str]) -> dict[str, int]:
             raise InputError(f"header: {rivals} could each be the {column}. Name just one of them `{column}`.")
         if matches:
             columns[column] = matches[0]
+    for at, heading in enumerate(headings):
+        if at in columns.values() or (_PANDAS_INDEX.fullmatch(heading) and (heading or not at)):
+            continue
+        if meant := next((column for column in _HEADINGS if column not in plain and _is_near(heading, column)), None):
+            raise _misspelt(heading, meant)
+        name = heading.removeprefix(_LABEL_PREFIX).strip() or f"column {at + 1}"
+        if columns.setdefault(_LABEL_PREFIX + name, at) != at:
+            raise InputError(f"header: Two columns are named {name!r}.")
     if "source" not in columns:
         raise InputError(f"header: No column is named `source`; there are {', '.join(map(repr, headings))}.")
-    if "id" not in columns and (others := [h for at, h in enumerate(headings) if h and at not in columns.values()]):
-        print(f"The manifest has no `id` column, and these are not used: {', '.join(others)}.", file=sys.stderr)
     return columns
+
+
+def _is_near(heading: str, column: str) -> bool:
+    core, (pattern, words) = _FILLERS.sub("", _plain(heading)), _NEAR_HEADINGS[column]
+    near = re.fullmatch(pattern, core) or get_close_matches(core, words, cutoff=0.8)
+    return bool(near) and not heading.startswith(_LABEL_PREFIX)
+
+
+def _misspelt(heading: str, column: str) -> InputError:
+    return InputError(
+        f"header: The column {heading!r} looks like the {column}. "
+        f"Name it `{column}` if it is, and `{_LABEL_PREFIX}{heading}` if it is a label."
+    )
 
 
 def _plain(heading: str) -> str:

@@ -1,6 +1,7 @@
 """A file to mark, and the name of its marked copy."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from flowmark.errors import InputError
@@ -23,6 +24,7 @@ class Request:
     output: str
     """Relative to the destination."""
     id: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if problem := name_problem(self.output):

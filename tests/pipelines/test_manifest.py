@@ -1,3 +1,5 @@
+import re
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -68,7 +70,13 @@ def test_round_ids_pass_where_they_cannot_be_a_spreadsheets_doing(tmp_path):
         ("source,id\na.mp4,#N/A\n", "not hexadecimal"),
         (f"source,id\n,{ID}\n", "line 2: There is no source"),
         ("source\na, b.mp4\n", "line 2: There are 2 values for 1 columns"),
-        ('source\n"a.mp4\nb.mp4\n', "quotation mark missing"),
+        ('source\n"a.mp4\nb.mp4\n', "line 2: .*quotation mark missing"),
+        ('source,note\na,ok\nb,"Cut\nc,ok\nd,ok\n', "line 3: A quoted value never ends"),
+        ('source,note\na.mp4,"Cut\nb.mp4,ok\nc.mp4,7"\n', "line 2: A value runs on into the row 'b.mp4,ok'"),
+        ('source,id,note\na,,"Cut\nb,,"Other cut"\n', "line 2: A value runs on"),
+        ('source,output\na,"x\nb,y"\n', "line 2: The output .* is not a path"),
+        ('source,"id\na.mp4,\n', "line 1: A heading runs on"),
+        ("source,note,note\n", "Two columns are named 'note'"),
         ("source,output\na.mp4,../a.mp4\n", "must stay inside the destination"),
         ("source,output\na.mp4,/etc/a.mp4\n", "must stay inside the destination"),
         ("source\ns3://masters/../../a.mp4\n", "must stay inside the destination"),
@@ -80,6 +88,28 @@ def test_round_ids_pass_where_they_cannot_be_a_spreadsheets_doing(tmp_path):
 def test_doubtful_manifests_are_refused_with_the_cause(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("others", "heading", "column"),
+    [
+        *(("source", each, "output") for each in ("output path", "Ouput", "dest_file", "Target", "marked file")),
+        *(("source", each, "id") for each in ("Identifier", "ID (hex)", "watermark")),
+        *((others, each, "source") for others in ("id", "filename") for each in ("sorce", "Source file")),
+    ],
+)
+def test_a_column_that_was_meant_for_one_of_ours_is_refused_by_name(others, heading, column, tmp_path):
+    with pytest.raises(InputError, match=f"{re.escape(repr(heading))} looks like the {column}"):
+        read_text(tmp_path, f"{others},{heading}\na.mp4,b.mp4\n")
+
+
+def test_other_columns_are_labels(tmp_path):
+    text = ',source,recipient_id,market,label:target,note,\n0,a.mp4,007,NA,TV,"Dear all,\nthanks.",x\n1,b.mp4,,,,,\n'
+    (tmp_path / "list.csv").write_text(text)
+    labels = {"recipient_id": "007", "market": "NA", "target": "TV", "note": "Dear all,\nthanks.", "column 7": "x"}
+    assert [each.labels for each in read_manifest(Location.parse(tmp_path / "list.csv"))] == [labels, {}]
+    pq.write_table(pa.table({"source": ["a", "b"], "order": [7, None]}), tmp_path / "list.pq")
+    assert [each.labels for each in read_manifest(Location.parse(tmp_path / "list.pq"))] == [{"order": "7"}, {}]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])

@@ -1,26 +1,34 @@
-"""`embed`: a marked copy of a file, read back before it is given its name."""
+"""`embed`: a marked copy of a file, read back and recorded before it is given its name."""
 
-import os
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
 from flowmark.detection import prove_grids
-from flowmark.errors import UnreadableMarkError
+from flowmark.errors import FlowMarkError, InputError, UnreadableMarkError
 from flowmark.format.payload import ID_DIGITS, new_id, parse_id, word_text
 from flowmark.keys import Key, KeySource, resolve_key
+from flowmark.ledger import Ledger, Row, check_labels, ledger_for_writing
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
 from flowmark.media.rewrite import Encoding, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
+from flowmark.storage.atomic import atomic_output
+from flowmark.storage.attributes import attributes_for
+from flowmark.storage.files import fetched, sha256_of
+from flowmark.storage.listing import state_of
+from flowmark.storage.location import FileName, Location
 
 BOOSTS = (1.0, 1.6, 2.5)
 """When the mark does not read back, it is written again this many times as strong as asked."""
+MARK_FORMAT = 1
 _SMALLEST_SIDE = 96
 _READ_BACK_PLACES = 4
 _THOROUGH_STRIDE, _THOROUGH_SAMPLES = 6, 48
@@ -43,35 +51,67 @@ class Embedded:
     not_carried: tuple[str, ...]
     previous_id: str | None
     """Another ID that the source already carried under this key."""
+    format: int
+    model: str
+    """The fingerprint of the weights."""
+    key_fingerprint: str
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
+    ledger: str | None = None
+    """Where the marking is recorded."""
+
+    def row(self, **columns: Any) -> Row:
+        """This marking as a ledger's row. `columns` must name the source and the output, and may set any other."""
+        known = {name: value for name, value in vars(self).items() if name not in ("word", "ledger")}
+        known |= {"not_carried": "; ".join(self.not_carried) or None, "status": "marked", "time_ns": time.time_ns()}
+        return Row(**known | columns)
 
 
 def embed(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
+    source: FileName,
+    destination: FileName,
     *,
     id: str | None = None,
     strength: float = 1.0,
     encoding: Encoding = _DEFAULT_ENCODING,
     overwrite: bool = False,
+    labels: Mapping[str, str] | None = None,
+    ledger: FileName | Ledger | Literal[False] | None = None,
     key: KeySource = None,
     model: ModelSource = None,
+    model_uri: str | None = None,
     on_frame: Callable[[], object] | None = None,
 ) -> Embedded:
-    """Write `source` to `destination` with `id`, or a new random one, in every frame."""
-    source, destination = Path(source), Path(destination)
+    """Write `source` to `destination` with `id`, or a new random one, in every frame. Either may be on S3.
+
+    The marking is recorded with its `labels` and `model_uri` in `ledger`: the default one for None, and none for False.
+    """
     video_id = new_id() if id is None else parse_id(id)
     check_strength(strength)
-    video_tracks(source)  # Bad input is refused before a key is made for it.
-    job = _Job(source, destination, video_id, load_model(model), resolve_key(key, create=True), on_frame)
-    for boost in BOOSTS:
-        try:
-            return job.run(strength * boost, encoding, overwrite)
-        except UnreadableMarkError:
-            continue
-    raise UnreadableMarkError(
-        f"The mark could not be read back from {destination.name} even at {BOOSTS[-1]:g} times the strength, so "
-        f"nothing was written. {_likely_cause(source)}"
-    )
+    if check_labels(labels) and ledger is False:
+        raise InputError("Labels are kept only in a ledger, so they would be lost without one.")
+    original, copy, book = Location.parse(source), Location.parse(destination), ledger_for_writing(ledger)
+    with fetched(source) as path, ExitStack() as after_naming:
+        video_tracks(path)  # Bad input is refused before a key or a ledger is made for it.
+        attributes, version = attributes_for(original, copy), state_of(original).version
+        inputs = [source, book.location] if book else [source]
+        with atomic_output(inputs, destination, overwrite=overwrite, attributes=attributes) as draft:
+            job = _Job(path, draft, video_id, load_model(model), resolve_key(key, create=True), on_frame)
+            labels = check_labels(labels, job.key)
+            if book:
+                book.check_writable()
+            result = job.run_until_readable(strength, encoding)
+            result = replace(result, not_carried=result.not_carried + attributes.not_carried, labels=labels)
+            if book is None:
+                return result
+            hashes = {"source_sha256": sha256_of(path), "output_sha256": sha256_of(draft)}
+            if state_of(original).version != version:
+                raise FlowMarkError(f"{source} changed while it was being marked, so nothing was written.")
+            row = result.row(
+                source=original.uri, source_version=version, output=copy.uri, model_uri=model_uri, **hashes
+            )
+            after_naming.enter_context(book.recording(row))
+    book.tidy()
+    return replace(result, ledger=book.location.uri)
 
 
 def _likely_cause(source: Path) -> str:
@@ -85,13 +125,22 @@ def _likely_cause(source: Path) -> str:
 @dataclass
 class _Job:
     source: Path
-    destination: Path
+    draft: Path
     video_id: str
     model: Model
     key: Key
     on_frame: Callable[[], object] | None
 
-    def run(self, strength: float, encoding: Encoding, overwrite: bool) -> Embedded:
+    def run_until_readable(self, strength: float, encoding: Encoding) -> Embedded:
+        for boost in BOOSTS:
+            with suppress(UnreadableMarkError):
+                return self._run(strength * boost, encoding)
+        raise UnreadableMarkError(
+            f"The mark could not be read back from {self.draft.name} even at {BOOSTS[-1]:g} times the strength, so "
+            f"nothing was written. {_likely_cause(self.source)}"
+        )
+
+    def _run(self, strength: float, encoding: Encoding) -> Embedded:
         still = is_still(self.source)
         markers: list[Marker] = []
         margins: list[float] = []
@@ -109,7 +158,7 @@ class _Job:
         def check(written: Path) -> None:
             margins.extend(self._read_back(written, track) for track in video_tracks(written))
 
-        result = rewrite(self.source, self.destination, make_marker, encoding, overwrite=overwrite, check=check)
+        result = rewrite(self.source, self.draft, make_marker, encoding, overwrite=True, check=check)
         return Embedded(
             id=self.video_id,
             word=word_text(markers[0].word),
@@ -120,6 +169,9 @@ class _Job:
             codec=result.codec,
             not_carried=tuple(result.not_carried),
             previous_id=self._previous_id(),
+            format=MARK_FORMAT,
+            model=self.model.fingerprint,
+            key_fingerprint=self.key.fingerprint,
         )
 
     def _read_back(self, written: Path, track: int) -> float:

@@ -13,6 +13,10 @@ class DamagedMediaError(InputError):
     """A file is truncated or cannot be decoded in full."""
 
 
+class DamagedLedgerError(InputError):
+    """One of a ledger's files is truncated, corrupt or something else altogether."""
+
+
 class UnreadableMarkError(FlowMarkError):
     """The mark could not be read back from the encoded output, so nothing was written."""
 

@@ -5,18 +5,24 @@ import os
 import re
 import secrets
 import sys
-import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from flowmark.errors import InputError
+from flowmark.storage.location import Location
+
+if TYPE_CHECKING:
+    import numpy as np
 
 KEY_BYTES = 32
 KEY_VARIABLE = "FLOWMARK_KEY"
 _FILE_HEADER = "# flowmark key, format 1"
 _MAX_FILE_BYTES = 4096
+# Three quarters of a key or more, however it is spaced. IDs, UUIDs and MD5 hashes are shorter.
+_KEY_LIKE = re.compile(r"(?:[0-9a-fA-F](?:[\s:_-]|\\[nrt])*){47,}[0-9a-fA-F]")
 
 
 @dataclass(frozen=True)
@@ -48,11 +54,16 @@ class Key:
     def fingerprint(self) -> str:
         return self.stream("fingerprint", 8).hex()
 
+    def appears_in(self, text: str) -> bool:
+        return self.secret.hex() in re.sub(r"[\s:_-]", "", text).lower()
+
     def stream(self, label: str, length: int, context: bytes = b"") -> bytes:
         return hashlib.shake_256(b"flowmark/1/" + label.encode() + b"\0" + self.secret + context).digest(length)
 
-    def bits(self, label: str, count: int, context: bytes = b"") -> np.ndarray:
+    def bits(self, label: str, count: int, context: bytes = b"") -> "np.ndarray":
         """`count` bits (a multiple of 8) of a stream, most significant first."""
+        import numpy as np
+
         return np.unpackbits(np.frombuffer(self.stream(label, count // 8, context), np.uint8))
 
 
@@ -78,7 +89,7 @@ def load_key(key_file: str | os.PathLike[str] | None = None, *, create: bool = F
 
 
 def _read(path: Path) -> Key:
-    if re.fullmatch(f"(0x)?[0-9a-fA-F]{{{2 * KEY_BYTES}}}", str(path)) and not path.exists():
+    if _KEY_LIKE.search(str(path)) and not os.path.exists(path):  # noqa: PTH110  pathlib raises on a long name.
         raise InputError(f"The key file's name looks like a key. Put the key in a file or in {KEY_VARIABLE}.")
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -89,21 +100,40 @@ def _read(path: Path) -> Key:
 
 def _create(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        draft.write(f"{_FILE_HEADER}\n{Key.generate().secret.hex()}\n")
-        draft.flush()
-        os.fsync(draft.fileno())
-        try:
-            # A link never replaces a file, so two first runs end up with the same key.
-            path.hardlink_to(draft.name)
-        except FileExistsError:
-            return
+    try:
+        with Location.parse(path).staged(overwrite=False) as draft:
+            draft.touch(0o600)
+            draft.write_text(f"{_FILE_HEADER}\n{Key.generate().secret.hex()}\n")
+    except FileExistsError:  # Two first runs end up with the same key.
+        return
     print(f"Created a new key in {path}. Back it up: marks cannot be read without it.", file=sys.stderr)
 
 
 KeySource = Key | str | os.PathLike[str] | None
 """A key, the path of a key file, or None for the usual places."""
+KeySources = KeySource | Iterable[KeySource]
 
 
 def resolve_key(source: KeySource, *, create: bool = False) -> Key:
     return source if isinstance(source, Key) else load_key(source, create=create)
+
+
+def resolve_keys(sources: KeySources) -> list[Key]:
+    """Each different key once, in the order given."""
+    each = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    return list(dict.fromkeys(map(resolve_key, each or [None])))
+
+
+def is_key_file(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        return path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES and bool(_read(path))
+    return False
+
+
+def hide_keys(text: str) -> str:
+    """For messages that quote what the user typed, which may have been a key in the wrong place."""
+    return _KEY_LIKE.sub("(hidden: it looks like a key)", text)
+
+
+def looks_like_key(text: str) -> bool:
+    return bool(_KEY_LIKE.fullmatch(text.removeprefix(_FILE_HEADER).strip().removeprefix("0x")))

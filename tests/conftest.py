@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,24 @@ from tests.footage import frames_of, write_video
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_home(tmp_path_factory):
+    """No test or fixture, and no process that one starts, may write the user's own ledger."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.delenv("FLOWMARK_LEDGER", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_ledger(data_home, tmp_path_factory):
+    """Each test starts with an empty default ledger, so that none reads what another marked."""
+    shared_home = os.environ["XDG_DATA_HOME"]
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    yield
+    os.environ["XDG_DATA_HOME"] = shared_home
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +64,7 @@ def source(sample_clip, tmp_path_factory):
 def marked(source, key, tmp_path_factory):
     """`embed`'s default output, with ID 00112233aabbccdd."""
     path = tmp_path_factory.mktemp("marked") / "marked.mp4"
-    flowmark.embed(source, path, id="00112233aabbccdd", key=key)
+    flowmark.embed(source, path, id="00112233aabbccdd", key=key, ledger=False)
     return path
 
 
@@ -53,7 +72,7 @@ def marked(source, key, tmp_path_factory):
 def marked_again(source, key, tmp_path_factory):
     """The same footage with ID ffeeddcc99887766."""
     path = tmp_path_factory.mktemp("marked") / "again.mp4"
-    flowmark.embed(source, path, id="ffeeddcc99887766", key=key)
+    flowmark.embed(source, path, id="ffeeddcc99887766", key=key, ledger=False)
     return path
 
 

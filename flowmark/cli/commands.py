@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from flowmark.cli.common import Outcome, Subparsers, add_command
+from flowmark.cli.common import Once, Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,11 +18,15 @@ if TYPE_CHECKING:
 
 def add_commands(subparsers: Subparsers) -> None:
     embed = add_command(subparsers, "embed", _embed, "write a marked copy of a video or still")
-    embed.add_argument("source", metavar="SRC", type=Path)
-    embed.add_argument("destination", metavar="DST", type=Path, help="its extension chooses the container")
-    embed.add_argument("--id", metavar="HEX", help="16 hex digits, or 28 to fill the whole word (default: random)")
+    embed.add_argument("source", metavar="SRC", help="a file or an s3:// address")
+    embed.add_argument("destination", metavar="DST", help="likewise; its extension chooses the container")
+    embed.add_argument(
+        "--id", metavar="HEX", action=Once, help="16 hex digits, or 28 to fill the whole word (default: random)"
+    )
     add_marking_options(embed)
     embed.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
+    add_label_option(embed)
+    add_ledger_options(embed)
 
     detect = add_command(subparsers, "detect", run_detect, "read a file's ID")
     detect.add_argument("--scan-all", action="store_true", help="read the whole file, and list every ID with its times")
@@ -37,7 +41,7 @@ def add_commands(subparsers: Subparsers) -> None:
         add_model_options(command)
 
     sample = add_command(subparsers, "sample", _sample, "write the bundled sample clip")
-    sample.add_argument("destination", metavar="DST.mp4", type=Path)
+    sample.add_argument("destination", metavar="DST.mp4")
 
 
 def add_marking_options(command: argparse.ArgumentParser) -> None:
@@ -49,13 +53,36 @@ def add_marking_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--preset", help="encoder speed, by x264's names (default: medium)")
 
 
-def add_key_option(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--key-file", metavar="FILE", type=Path, help="default: FLOWMARK_KEY, or the config folder")
+def add_key_option(command: argparse.ArgumentParser, *, several: bool = False) -> None:
+    help = "repeat it to try several; " * several + "default: FLOWMARK_KEY, or the config folder"
+    command.add_argument("--key-file", metavar="FILE", type=Path, action="append" if several else Once, help=help)
+
+
+def add_ledger_options(command: argparse.ArgumentParser, *, several: bool = False) -> None:
+    purpose = "where to look for originals; repeat it for several" if several else "where to record the marking"
+    help = f"{purpose} (default: FLOWMARK_LEDGER, or the one in the data folder)"
+    choice = command.add_mutually_exclusive_group()
+    choice.add_argument("--ledger", metavar="URI", action="append" if several else Once, help=help)
+    choice.add_argument("--no-ledger", dest="ledger", action="store_const", const=False, help="do without a ledger")
+
+
+def add_label_option(command: argparse.ArgumentParser, help: str = "keep this with the record; repeatable") -> None:
+    command.add_argument("--label", metavar="NAME=VALUE", dest="labels", action=_Label, default={}, help=help)
+
+
+class _Label(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, text: Any, *_: Any) -> None:  # type: ignore[override]
+        name, equals, value = text.partition("=")
+        if not (name := name.strip()) or not equals:
+            raise argparse.ArgumentError(self, f"give NAME=VALUE, such as recipient=Ann, not {text!r}")
+        if args.labels.get(name, value) != value:
+            raise argparse.ArgumentError(self, f"{name!r} is given two values")
+        args.labels = args.labels | {name: value}
 
 
 def add_model_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--model", metavar="FOLDER|URI", help="a model folder or MLflow URI (default: the shipped one)"
+        "--model", metavar="FOLDER|URI", action=Once, help="a model folder or MLflow URI (default: the shipped one)"
     )
     command.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
 
@@ -81,9 +108,11 @@ def _embed(args: argparse.Namespace) -> Outcome:
 
     from flowmark.embedding import embed
     from flowmark.media.reader import header_frame_count
+    from flowmark.storage.location import Location
 
-    encoding = chosen_encoding(args)
-    with tqdm(total=header_frame_count(args.source), unit="frame", disable=None, leave=False, delay=1) as progress:
+    encoding, source = chosen_encoding(args), Location.parse(args.source)
+    total = header_frame_count(Path(source.path)) if source.is_local and source.is_file() else None
+    with tqdm(total=total, unit="frame", disable=None, leave=False, delay=1) as progress:
         result = embed(
             args.source,
             args.destination,
@@ -91,8 +120,11 @@ def _embed(args: argparse.Namespace) -> Outcome:
             strength=args.strength,
             encoding=encoding,
             overwrite=args.overwrite,
+            labels=args.labels,
+            ledger=args.ledger,
             key=args.key_file,
             model=open_model(args),
+            model_uri=args.model_uri,
             on_frame=progress.update,
         )
     frames = f"{result.frames} frame{'s' * (result.frames != 1)}"
@@ -102,7 +134,7 @@ def _embed(args: argparse.Namespace) -> Outcome:
     if result.previous_id:
         lines.append(f"The source already carried ID {result.previous_id} under this key.")
     lines += [f"Not carried over: {what}" for what in result.not_carried]
-    return Outcome(asdict(result), "\n".join(lines))
+    return Outcome(asdict(result), lines)
 
 
 def run_detect(args: argparse.Namespace, known: "Sequence[str] | KnownIds" = ()) -> Outcome:
@@ -138,9 +170,19 @@ def run_verify(
 
 
 def _sample(args: argparse.Namespace) -> Outcome:
-    clip = Path(__file__).parents[1] / "sample" / "big_buck_bunny.mp4"
-    if args.destination.exists() and args.destination.read_bytes() != clip.read_bytes():
+    from flowmark.storage.atomic import atomic_output
+    from flowmark.storage.listing import state_of
+    from flowmark.storage.location import Location
+
+    clip, copy = (
+        (Path(__file__).parents[1] / "sample" / "big_buck_bunny.mp4").read_bytes(),
+        Location.parse(args.destination),
+    )
+    size = state_of(copy).size
+    if size and (size != len(clip) or copy.read_bytes() != clip):
         raise InputError(f"{args.destination} already exists; choose another name.")
-    args.destination.write_bytes(clip.read_bytes())
+    if not size:
+        with atomic_output((), args.destination, overwrite=False) as draft:
+            draft.write_bytes(clip)
     credit = "Big Buck Bunny, (c) 2008 Blender Foundation, CC BY 3.0"
-    return Outcome({"path": str(args.destination), "credit": credit}, f"Wrote {args.destination} ({credit})")
+    return Outcome({"path": args.destination, "credit": credit}, [f"Wrote {args.destination} ({credit})"])

@@ -1,142 +1,244 @@
-"""The ledger: a folder of Parquet files beside the outputs.
+"""A ledger: a folder of Parquet files, on a disk or on S3.
 
 No file in it ever changes. Writers add small ones, and merging writes a file of the same rows before it deletes those
 that it read. So any number of runs may write, merge, read and be killed at once.
 """
 
 import heapq
+import os
 import secrets
-import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import chain, groupby, islice
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
-from flowmark.errors import InputError
-from flowmark.format.payload import Code, KnownIds
+from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
-from flowmark.ledger.rows import FORMAT_FIELD, FORMAT_VERSION, SCHEMA, Row, settle
+from flowmark.ledger.rows import Row, settle, storable, time_after
+from flowmark.storage.files import LEDGER_FOLDER as FOLDER
 from flowmark.storage.listing import MISSING, state_of, walk
-from flowmark.storage.location import DRAFT_SUFFIX, Location
-from flowmark.storage.scratch import scratch_folder
+from flowmark.storage.location import FileName, Location, data_folder
+from flowmark.storage.scratch import remove_abandoned_drafts, scratch_folder
 
-__all__ = ["Ledger", "Row"]
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
 
-FOLDER = "flowmark-ledger"
+__all__ = ["FOLDER", "Ledger", "Row"]
+
+LEDGER_VARIABLE = "FLOWMARK_LEDGER"
 _MERGED, _JOURNAL, _SUFFIX = "ledger-", "journal-", ".parquet"
 _SMALL_BYTES = 500_000
-_ROW_GROUP = 4096
+_TIERS = (range(64_000), range(64_000, _SMALL_BYTES))
+"""Sizes of file that are merged with each other: up to about 400 rows, and about 4,000."""
+_FILES_PER_TIER = 24
 _THREADS = 16
-_ABANDONED_DRAFT_SECONDS = 3600
 _BY_OUTPUT = attrgetter("output")
 Read = TypeVar("Read")
+OnError = Callable[[Exception], None] | None
 
 
 class Ledger:
-    def __init__(self, destination: Location, name: str = FOLDER) -> None:
-        self.location = destination / name
+    def __init__(self, destination: Location | None = None, *, at: Location | None = None) -> None:
+        """The ledger in `destination`, or the one `at` another place.
+
+        With a destination, only the outputs under it are seen, and they are named relative to it.
+        """
+        self.location = at or Location(f"{destination}/{FOLDER}")
+        folder = self.location.parent if self.location.name.endswith(_SUFFIX) else self.location
+        self._home = f"{folder.parent}/" if folder.name == FOLDER else ""
+        """Outputs under this are stored by relative names, so that they can be moved together with their ledger."""
+        self._scope = f"{destination}/" if destination else ""
 
     @classmethod
-    def open(cls, text: str | Path) -> "Ledger":
-        """An existing ledger, given its archive's destination, its folder under any name, or its file."""
-        given = Location.parse(text)
+    def at(cls, name: FileName) -> "Ledger":
+        """The ledger that a user means by a folder that holds one, by its own folder under any name, or by its file."""
+        given = Location.parse(name)
         if given.parent.name == FOLDER:
             given = given.parent
-        for ledger in (cls(given), cls(given.parent, given.name)):
-            if ledger._parts():
-                return ledger
-        raise InputError(f"There is no ledger at {given}. Give an archive's destination, or the {FOLDER} folder in it.")
+        inside, itself = cls(at=given / FOLDER), cls(at=given)
+        if given.name == FOLDER or (not inside.exists() and itself.exists()):
+            return itself
+        return inside
+
+    @classmethod
+    def open(cls, name: FileName) -> "Ledger":
+        ledger = cls.at(name)
+        if not ledger.exists():
+            raise InputError(f"There is no ledger at {name}. Give an archive's destination, or the {FOLDER} folder.")
+        return ledger
+
+    def exists(self) -> bool:
+        return any(self.location.name == FOLDER or _is_ours(part) or part == self.location for part in self._parts())
 
     def create(self) -> None:
         if not self._parts():
             self._write(_MERGED, [])
 
     def append(self, rows: Iterable[Row]) -> None:
-        self._write(_JOURNAL, sorted(rows, key=_BY_OUTPUT))
+        self._write(_JOURNAL, sorted(map(self._stored, rows), key=_BY_OUTPUT))
+
+    def check_writable(self) -> None:
+        """Find out before the work, not after it."""
+        with self._write_errors_named():
+            if not self.location.is_local:
+                self.create()
+                return
+            Path(self.location.path).mkdir(parents=True, exist_ok=True)
+            with (self.location / _JOURNAL).draft() as draft:
+                draft.touch()
+
+    @contextmanager
+    def recording(self, row: Row) -> Iterator[None]:
+        """For a block that gives a copy its name. The row is `pending` before that, and `marked` after it."""
+        pending = replace(self._stored(row), status="pending")
+        with self._write_errors_named():
+            journal = self._write(_JOURNAL, [pending])
+        yield
+        with suppress(OSError):  # The copy is out, and its pending row traces it as well.
+            version = state_of(Location(self._scope + row.output)).version
+            done = replace(pending, status="marked", output_version=version, time_ns=time_after([pending]))
+            self._write(_MERGED, [done])
+            journal.delete()
+
+    @contextmanager
+    def _write_errors_named(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FlowMarkError(
+                f"Could not write to the ledger {self.location}: {error.strerror or error}. No copy is made without "
+                "its record: name another ledger with --ledger, or do without one with --no-ledger."
+            ) from error
 
     def check_key(self, key: Key) -> None:
-        """Refuse a key other than the one that made the marks."""
+        """Refuse a key other than the one that made the destination's marks."""
+        from flowmark.ledger import parquet
 
-        def fingerprints(part: pq.ParquetFile) -> set[str]:
-            column = part.read(["key_fingerprint"]).column(0)
-            return set(pc.unique(column).drop_null().to_pylist())
+        def fingerprints(_: Location, file: "ParquetFile") -> set[str | None]:
+            prefix = self._stored_name("")
+            if not prefix and set(file.read(["key_fingerprint"])[0].unique().to_pylist()) == {key.fingerprint}:
+                return {key.fingerprint}  # The usual case needs no look at each row.
+            rows = parquet.stream(file, prefix)
+            return {row.key_fingerprint for row in rows if self._uri(row.output).startswith(self._scope)}
 
-        found = set().union(*self._read_parts(fingerprints))
+        found = {each for part in self.read_parts(fingerprints) for each in part if each}
         if found and key.fingerprint not in found:
             raise InputError(
-                f"The marks in {self.location} were made with the key whose fingerprint is {', '.join(sorted(found))}, "
-                f"not with this one ({key.fingerprint}). Use that key; a new key needs a destination of its own."
+                f"The marks in {self._scope.rstrip('/') or self.location} were made with the key whose fingerprint is "
+                f"{', '.join(sorted(found))}, not with this one ({key.fingerprint}). Use that key; a new key needs a "
+                "destination of its own."
             )
 
-    def known_ids(self, key: Key) -> KnownIds | tuple[()]:
-        """Every ID that was ever written, for `known` in `detect` and `verify`."""
-        self.check_key(key)
-        columns = self._read_parts(lambda part: part.read(["id"]).column(0).drop_null().to_pylist())
-        ids = list(chain.from_iterable(columns))
-        return KnownIds(Code(key), ids) if ids else ()
-
-    def originals(self, ids: Collection[str]) -> dict[str, list[Row]]:
-        """The rows of each of these IDs that is in the ledger, newest first."""
-        found = defaultdict(list)
-        for history in _histories(self._matching("id", ids)):
-            for row in reversed(history):
-                found[str(row.id)].append(row)
-        return dict(found)
-
     def history(self, output: str) -> list[Row]:
-        return settle(self._matching("output", [output]))
+        return next(self.histories([self._stored_name(output)]), [])
 
     def latest(self, outputs: Collection[str]) -> dict[str, Row]:
         """The newest row of each of these outputs that has one."""
-        return {history[-1].output: history[-1] for history in _histories(self._matching("output", outputs))}
+        return {history[-1].output: history[-1] for history in self.histories(map(self._stored_name, outputs))}
 
-    def histories(self) -> Iterator[list[Row]]:
-        """Each output's history in order of name, in little memory."""
-        with self._snapshot() as (_, histories):
-            yield from histories
+    def histories(self, outputs: Iterable[str] | None = None, on_error: OnError = None) -> Iterator[list[Row]]:
+        """The history of each output, or of these as the files name them, in order of name and in little memory."""
+        from flowmark.ledger import parquet
 
-    def merge(self, *, small_only: bool = False) -> None:
-        """Make one file of all, or of the small ones, which stays cheap however large the ledger is."""
-        limit = _SMALL_BYTES if small_only else None
-        if len(self._parts(limit)) > 1:
-            with self._snapshot(limit) as (parts, histories):
-                self._write(_MERGED, chain.from_iterable(histories))
+        if outputs is None:
+            with self._snapshot(prefix=self._stored_name("")) as (_, rows):
+                yield from self._shown(rows)
+        elif names := sorted(set(outputs)):
+            found = self.read_parts(lambda _, file: parquet.rows_of(file, names), on_error)
+            yield from self._shown(sorted(chain.from_iterable(found), key=_BY_OUTPUT))
+
+    def known_ids(self, key: Key):  # type: ignore[no-untyped-def]
+        from flowmark.ledger.tracing import Ledgers
+
+        (ledgers := Ledgers([self])).check_keys([key])
+        return ledgers.known_ids(key)
+
+    def originals(self, ids: Collection[str]) -> dict[str, list[Row]]:
+        from flowmark.ledger.tracing import Ledgers
+
+        return Ledgers([self]).originals(ids)
+
+    def merge(self, sizes: range | None = None, *, small_only: bool = False) -> None:
+        """Make one file of all, or of those of these sizes."""
+        sizes = range(_SMALL_BYTES) if small_only else sizes
+        if len(self._parts(sizes)) > 1:
+            with self._snapshot(sizes) as (parts, rows):
+                self._write(_MERGED, chain.from_iterable(_histories(rows)))
             with ThreadPoolExecutor(_THREADS) as threads:
                 list(threads.map(Location.delete, parts))
-        if self.location.is_local and not small_only:
-            for draft in Path(self.location.path).glob(f".*{DRAFT_SUFFIX}"):
-                if _age_seconds(draft) > _ABANDONED_DRAFT_SECONDS:
-                    draft.unlink(missing_ok=True)
+        if self.location.is_local:
+            remove_abandoned_drafts(Path(self.location.path))
 
-    def _write(self, kind: str, sorted_rows: Iterable[Row]) -> None:
-        rows = iter(sorted_rows)
-        with tempfile.NamedTemporaryFile(prefix="flowmark-") as file:
-            with pq.ParquetWriter(file.name, SCHEMA, compression="zstd", store_schema=True) as writer:
-                while group := [vars(row) for row in islice(rows, _ROW_GROUP)]:
-                    writer.write_table(pa.Table.from_pylist(group, SCHEMA))
-            (self.location / f"{kind}{time.time_ns()}-{secrets.token_hex(4)}{_SUFFIX}").upload(Path(file.name))
+    def tidy(self) -> None:
+        """Merge small files once there are many. That stays cheap however large the ledger is, and can always wait."""
+        for sizes in _TIERS:
+            with suppress(OSError, InputError):
+                if len(self._parts(sizes)) > _FILES_PER_TIER:
+                    self.merge(sizes)
 
-    def _parts(self, max_bytes: int | None = None) -> dict[Location, int]:
+    def read_parts(self, read: Callable[[Location, "ParquetFile"], Read], on_error: OnError = None) -> list[Read]:
+        """What `read` makes of each file. With `on_error`, a file that is damaged or of a later format is left out."""
+        import pyarrow as pa
+
+        from flowmark.ledger import parquet
+
+        def visit(part: Location, size: int) -> list[Read]:
+            if size <= _SMALL_BYTES:
+                file = pa.BufferReader(part.read_bytes())
+            else:
+                file = part.filesystem.open_input_file(part.path)
+            try:
+                with parquet.opened(part, file, pre_buffer=size > _SMALL_BYTES and not part.is_local) as opened:
+                    return [read(part, opened)]
+            except InputError as error:
+                if on_error is None:
+                    raise
+                on_error(error)
+                return []
+
+        return list(chain.from_iterable(self._visit(visit).values()))
+
+    def _shown(self, stored_rows: Iterable[Row]) -> Iterator[list[Row]]:
+        for history in _histories(stored_rows):
+            uri = self._uri(history[0].output)
+            if uri.startswith(self._scope):
+                name = uri.removeprefix(self._scope) if self._scope else history[0].output
+                yield [replace(row, output=name, output_uri=uri) for row in history]
+
+    def _uri(self, stored_name: str) -> str:
+        return stored_name if _is_full(stored_name) else self._home + stored_name
+
+    def _stored_name(self, output: str) -> str:
+        return storable((output if _is_full(output) else self._scope + output).removeprefix(self._home))
+
+    def _stored(self, row: Row) -> Row:
+        texts = {name: storable(value) for name, value in vars(row).items() if isinstance(value, str)}
+        return Row(**vars(row) | texts | {"output": self._stored_name(row.output)})
+
+    def _write(self, kind: str, sorted_rows: Iterable[Row]) -> Location:
+        from flowmark.ledger import parquet
+
+        part = self.location / f"{kind}{time.time_ns()}-{secrets.token_hex(4)}{_SUFFIX}"
+        with part.staged() as draft:
+            parquet.write(draft, sorted_rows)
+        return part
+
+    def _parts(self, sizes: range | None = None) -> dict[Location, int]:
         """The files, with their sizes."""
         if self.location.name.endswith(_SUFFIX) and (own := state_of(self.location)).version:
             return {self.location: own.size}
         return {
             self.location / name: state.size
             for name, state in walk(self.location, deep=False)
-            if name.endswith(_SUFFIX) and not name.startswith(".") and state.size <= (max_bytes or state.size)
+            if name.endswith(_SUFFIX) and not name.startswith(".") and (sizes is None or state.size in sizes)
         }
 
-    def _visit(self, visit: Callable[[Location, int], Read], max_bytes: int | None = None) -> dict[Location, Read]:
+    def _visit(self, visit: Callable[[Location, int], Read], sizes: range | None = None) -> dict[Location, Read]:
         """A file that a merge removes meanwhile is passed over: the merged one has its rows, and is visited too."""
         results: dict[Location, Read] = {}
 
@@ -147,79 +249,65 @@ class Ledger:
                 if state_of(part) != MISSING:
                     raise
 
-        parts, tried = self._parts(max_bytes), set[Location]()
-        with ThreadPoolExecutor(_THREADS) as threads:
+        parts, tried = self._parts(sizes), set[Location]()
+        with ThreadPoolExecutor(1 if self.location.is_local else _THREADS) as threads:
             while True:
                 list(threads.map(try_visit, parts, parts.values()))
                 tried |= parts.keys()
-                listed = self._parts(max_bytes).items()
+                listed = self._parts(sizes).items()
                 parts = {part: size for part, size in listed if part.name.startswith(_MERGED) and part not in tried}
                 if not parts:
                     return results
 
-    def _read_parts(self, read: Callable[[pq.ParquetFile], Read]) -> Iterable[Read]:
-        def visit(part: Location, size: int) -> Read:
-            with part.filesystem.open_input_file(part.path) as file, _opened(part, file) as opened:
-                return read(opened)
-
-        return self._visit(visit).values()
-
-    def _matching(self, column: str, values: Collection[str]) -> list[Row]:
-        """Sorted by output. Only the row groups that hold a match are read in full."""
-        wanted = pa.array(list(values), pa.string())
-
-        def read(part: pq.ParquetFile) -> list[Row]:
-            matches = np.flatnonzero(pc.is_in(part.read([column]).column(0), wanted))
-            ends = np.cumsum([part.metadata.row_group(group).num_rows for group in range(part.num_row_groups)])
-            tables = map(part.read_row_group, np.unique(np.searchsorted(ends, matches, "right")).tolist())
-            return [row for table in tables for row in _rows(table.filter(pc.is_in(table[column], wanted)))]
-
-        return sorted(chain.from_iterable(self._read_parts(read)), key=_BY_OUTPUT) if values else []
-
     @contextmanager
-    def _snapshot(self, max_bytes: int | None = None) -> Iterator[tuple[list[Location], Iterator[list[Row]]]]:
-        """The files as they are now, and their histories, whatever another run removes while they are read."""
+    def _snapshot(self, sizes: range | None = None, prefix: str = "") -> Iterator[tuple[list[Location], Iterator[Row]]]:
+        """The files as they are now, and their rows by output, whatever another run removes while they are read."""
+        import pyarrow as pa
+
+        from flowmark.ledger import parquet
+
+        def stream(part: Location, file: pa.NativeFile) -> Iterator[Row]:
+            with parquet.opened(part, file) as opened:
+                yield from parquet.stream(opened, prefix)
+
+        def take(part: Location, size: int) -> Iterable[Row] | None:
+            if size > _SMALL_BYTES:
+                return stream(part, pa.OSFile(os.fsencode(part.on_disk(scratch / part.name))))
+            try:
+                return list(stream(part, pa.BufferReader(part.read_bytes())))
+            except InputError:
+                if sizes is None:
+                    raise
+                return None  # One bad file must not keep the small ones from being merged.
+
         with scratch_folder() as scratch:
-
-            def take(part: Location, size: int) -> Iterable[Row]:
-                rows = _stream(part, pa.OSFile(str(part.on_disk(scratch / part.name))))
-                return list(rows) if size <= _SMALL_BYTES else rows  # There may be too many to keep open.
-
-            streams = self._visit(take, max_bytes)
-            yield list(streams), _histories(heapq.merge(*streams.values(), key=_BY_OUTPUT))
+            streams = {part: rows for part, rows in self._visit(take, sizes).items() if rows is not None}
+            yield list(streams), heapq.merge(*streams.values(), key=_BY_OUTPUT)
 
 
-@contextmanager
-def _opened(part: Location, file: pa.NativeFile, *, pre_buffer: bool = True) -> Iterator[pq.ParquetFile]:
-    try:
-        opened = pq.ParquetFile(file, pre_buffer=pre_buffer)
-        version = (opened.metadata.metadata or {}).get(FORMAT_FIELD)
-        if version is None:
-            raise InputError(f"{part} is not part of a FlowMark ledger.")
-        if version.decode() != str(FORMAT_VERSION):
-            raise InputError(f"{part} has ledger format {version.decode()}; this release reads {FORMAT_VERSION}.")
-        yield opened
-    except pa.ArrowInvalid as error:
-        raise InputError(f"The ledger's file {part} is damaged: {error}") from error
+def default_location() -> Location:
+    return Ledger.at(os.environ.get(LEDGER_VARIABLE) or data_folder()).location
 
 
-def _stream(part: Location, file: pa.NativeFile) -> Iterator[Row]:
-    with file, _opened(part, file, pre_buffer=False) as opened:
-        for group in range(opened.num_row_groups):
-            for batch in opened.read_row_group(group, use_threads=False).to_batches(256):
-                yield from _rows(batch)
+def ledger_for_writing(source: FileName | Ledger | Literal[False] | None) -> Ledger | None:
+    """The named ledger, the default one for None, and none for False. It need not exist yet."""
+    if source is False or isinstance(source, Ledger):
+        return source or None
+    if not isinstance(source, str | os.PathLike | Location | None) or source == "":
+        raise InputError("A marking is recorded in one ledger: give its folder or its s3:// prefix.")
+    ledger = Ledger(at=default_location()) if source is None else Ledger.at(source)
+    if ledger.location.name.endswith(_SUFFIX):
+        raise InputError(f"{ledger.location} is one file, which can be read but not added to. Give a folder.")
+    return ledger
 
 
-def _rows(table: pa.Table | pa.RecordBatch) -> list[Row]:
-    return [Row(**values) for values in table.to_pylist()]
+def _is_ours(part: Location) -> bool:
+    return part.name.startswith((_MERGED, _JOURNAL))
+
+
+def _is_full(output: str) -> bool:
+    return output.startswith("/") or "://" in output
 
 
 def _histories(sorted_rows: Iterable[Row]) -> Iterator[list[Row]]:
     return (settle(rows) for _, rows in groupby(sorted_rows, _BY_OUTPUT))
-
-
-def _age_seconds(path: Path) -> float:
-    try:
-        return time.time() - path.stat().st_mtime
-    except FileNotFoundError:
-        return 0

@@ -1,13 +1,14 @@
-"""The ledger's rows: their Parquet schema, and which of an output's rows still count."""
+"""The ledger's rows, and which of an output's rows still count."""
 
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-import pyarrow as pa
+from flowmark.errors import InputError
+from flowmark.keys import Key, hide_keys
+from flowmark.text import printable
 
-FORMAT_VERSION = 1
-FORMAT_FIELD = b"flowmark_ledger_format"
+MAX_LABEL_BYTES = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,10 +17,13 @@ class Row:
     source_version: str | None = None
     source_sha256: str | None = None
     output: str
-    """Relative to the destination."""
+    """Relative to the destination, in an archive's ledger. Otherwise the full address."""
+    output_uri: str | None = field(default=None, compare=False)
+    """The full address. It is not stored but worked out on reading, so it follows an archive that is moved."""
     output_version: str | None = None
     output_sha256: str | None = None
     id: str | None = None
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
     frames: int | None = None
     psnr: float | None = None
     margin: float | None = None
@@ -27,6 +31,8 @@ class Row:
     codec: str | None = None
     not_carried: str | None = None
     previous_id: str | None = None
+    format: int | None = None
+    """Of the mark."""
     model: str | None = None
     model_uri: str | None = None
     key_fingerprint: str | None = None
@@ -36,10 +42,28 @@ class Row:
     time_ns: int
 
 
-_NUMBERS = {"frames": "int64", "time_ns": "int64", "psnr": "float64", "margin": "float64", "strength": "float64"}
-SCHEMA = pa.schema(
-    [(field.name, _NUMBERS.get(field.name, "string")) for field in fields(Row)], {FORMAT_FIELD: str(FORMAT_VERSION)}
-)
+def check_labels(labels: Mapping[str, str] | None, key: Key | None = None) -> dict[str, str]:
+    """The labels as a ledger will keep them. Given the key, one that holds it is refused."""
+    if not isinstance(labels, Mapping | None):
+        raise InputError(f"Labels are a mapping of names to text, not a {type(labels).__name__}.")
+    checked = dict(labels or {})
+    for name, value in checked.items():
+        shown = hide_keys(repr(name))
+        if not isinstance(name, str) or not name.strip() or printable(name) != name:
+            raise InputError(f"A label's name must be one line of text, unlike {shown}.")
+        if not isinstance(value, str) or storable(value) != value:
+            raise InputError(f"The value of the label {shown} must be Unicode text.")
+        if key and (key.appears_in(name) or key.appears_in(value)):
+            raise InputError(f"The label {shown} holds the key, which a ledger must never see.")
+    size = sum(len((name + value).encode()) for name, value in checked.items())
+    if size > MAX_LABEL_BYTES:
+        raise InputError(f"The labels take {size:,} bytes; a copy's may take {MAX_LABEL_BYTES:,}.")
+    return checked
+
+
+def storable(text: str) -> str:
+    """Parquet holds only UTF-8, so other bytes of a file's name are kept as escapes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def time_after(rows: Sequence[Row]) -> int:
@@ -58,8 +82,8 @@ def settle(rows: Iterable[Row]) -> list[Row]:
         if row.id is None:
             if row.source not in sources:
                 history.append(row)
-        elif (row.id, row.output_sha256) not in copies:
-            copies.add((row.id, row.output_sha256))
+        elif (copy := (row.id, row.output_sha256, frozenset(row.labels.items()))) not in copies:
+            copies.add(copy)
             history.append(replace(row, status="replaced") if replaced else row)
             replaced |= row.status != "pending"
         sources.add(row.source)

@@ -1,67 +1,68 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing the file that a user asked for: whole or not at all, and never over what must be kept."""
 
-import os
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import av
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
 
 from flowmark.errors import FlowMarkError, InputError
+from flowmark.storage.attributes import Attributes
+from flowmark.storage.files import check_output, errors_naming
+from flowmark.storage.listing import IRREGULAR, MISSING, state_of
+from flowmark.storage.location import FileName, Location
+from flowmark.storage.scratch import remove_abandoned_drafts
 
 
 @contextmanager
-def atomic_output(source: Path, destination: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yield a hidden file beside `destination`, which takes its place if the block ends without an exception."""
-    target = Path(os.path.realpath(destination))
-    temporary = target.with_name(f".flowmark-{secrets.token_hex(8)}{destination.suffix}")
-    try:
+def atomic_output(
+    sources: FileName | Iterable[FileName],
+    destination: FileName,
+    *,
+    overwrite: bool,
+    attributes: Attributes | None = None,
+) -> Iterator[Path]:
+    """Yield a hidden draft, which takes the name `destination` if the block ends without an exception."""
+    inputs = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    target = Location.parse(destination)
+    taken = InputError(f"{destination} already exists; choose another name, or ask to overwrite it")
+    with ExitStack() as stack:
         try:
-            _check_destination(source, destination, overwrite)
-            temporary.touch(exist_ok=False)
+            check_output(destination, inputs)
+            if _exists(target, destination) and not overwrite:
+                raise taken
+            if target.is_local:
+                remove_abandoned_drafts(Path(target.path).parent)
+            draft = stack.enter_context(target.draft(PurePosixPath(str(destination)).name))
+            draft.touch()
+        except ConnectionError as error:
+            raise FlowMarkError(f"could not write {destination}: {error}") from error
         except OSError as error:
             raise InputError(f"cannot write {destination}: {error.strerror}") from error
-        yield temporary
+        with errors_naming(destination, instead_of=draft):
+            yield draft
+        check_output(destination, inputs)
         with write_errors_named(destination):
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            if overwrite and target.exists():
-                shutil.copymode(target, temporary)
-            if overwrite or not _linked(temporary, target):
-                _check_destination(source, destination, overwrite)
-                temporary.replace(target)
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+            try:
+                target.publish(draft, attributes, overwrite=overwrite)
+            except FileExistsError:
+                raise taken from None
 
 
 @contextmanager
-def write_errors_named(destination: Path) -> Iterator[None]:
+def write_errors_named(destination: FileName) -> Iterator[None]:
+    from av import FFmpegError
+
     try:
         yield
-    except (OSError, av.FFmpegError) as error:
+    except MemoryError:  # FFmpeg's is one of its errors too.
+        raise
+    except (OSError, FFmpegError) as error:
         raise FlowMarkError(f"could not write {destination}: {error.strerror or error}") from error
 
 
-def _check_destination(source: Path, destination: Path, overwrite: bool) -> None:
-    if not destination.parent.is_dir():
-        raise InputError(f"cannot write {destination}: the folder {destination.parent} does not exist")
-    if not destination.exists():
-        return
-    if destination.samefile(source):
-        raise InputError(f"{destination} is the source itself, which is never written over; choose another name")
-    if not destination.is_file():
-        raise InputError(f"{destination} is not a regular file; give the name of the file to write")
-    if not overwrite:
-        raise InputError(f"{destination} already exists; choose another name, or ask to overwrite it")
-
-
-def _linked(temporary: Path, target: Path) -> bool:
-    """Unlike a rename, a link cannot replace a file that appeared meanwhile. Some file systems have no links."""
-    try:
-        target.hardlink_to(temporary)
-    except OSError:
-        return False
-    return True
+def _exists(target: Location, name: FileName) -> bool:
+    if target.is_local and not Path(target.path).parent.is_dir():
+        raise InputError(f"cannot write {name}: the folder {Path(str(name)).parent} does not exist")
+    state = state_of(target) if target.is_local or target.key else IRREGULAR
+    if state.problem and state != MISSING:
+        raise InputError(f"{name} {state.problem}; give the name of the file to write")
+    return state != MISSING

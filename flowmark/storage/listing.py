@@ -1,15 +1,23 @@
 """Which files there are, and their versions: in constant memory, and on S3 up to a thousand to a request."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from flowmark.storage.location import Location, s3_client
+from flowmark.storage.s3 import s3_client
+from flowmark.storage.scratch import DRAFT_SUFFIX
+
+if TYPE_CHECKING:
+    from flowmark.storage.location import Location
 
 _PAGE = 1000
 _ONE_FILE_ERRORS = {
@@ -18,15 +26,20 @@ _ONE_FILE_ERRORS = {
 }
 
 
-class State(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class State:
     size: int = 0
     version: str | None = None
     """Changes when the file does: its size with its modification time, or on S3 its ETag."""
     problem: str | None = None
     """Why there is no version."""
+    modified_ns: int = field(default=0, compare=False)
+    identity: tuple[int, int] | None = field(default=None, compare=False)
+    """A local file's device and inode, which all its names share."""
 
 
 MISSING = State(problem="does not exist")
+IRREGULAR = State(problem="is not a regular file")
 
 
 def concerns_one_file(error: OSError) -> bool:
@@ -35,7 +48,7 @@ def concerns_one_file(error: OSError) -> bool:
 
 
 def walk(root: Location, exclude: Location | None = None, *, deep: bool = True) -> Iterator[tuple[str, State]]:
-    """Every file under `root` but outside the folder `exclude`, by relative name, in no order. Links are followed."""
+    """Every file under `root` but drafts and those in `exclude`, by relative name, in no order. Links are followed."""
     if not root.is_local:
         return _walk_bucket(root, exclude, deep)
     folders = [Path(each.path) for each in (root, exclude) if each and each.is_local and Path(each.path).is_dir()]
@@ -57,7 +70,7 @@ def state_of(file: Location) -> State:
         return MISSING
     except PermissionError:  # S3's answer for a missing object too, to those who may list only some prefixes.
         return next(states_of([file]))
-    return _object_state(head["ContentLength"], head["ETag"])
+    return _object_state(head["ContentLength"], head["ETag"], head["LastModified"])
 
 
 def states_of(files: Iterable[Location]) -> Iterator[State]:
@@ -82,7 +95,7 @@ def _find_objects(files: list[Location]) -> dict[str, State]:
             after = {"StartAfter": start} if start.startswith(prefix) else {}
             page = client.list_objects_v2(Bucket=files[0].bucket, Prefix=prefix, MaxKeys=page_size, **after)
             objects = page.get("Contents", [])
-            hits = {each["Key"]: _object_state(each["Size"], each["ETag"]) for each in objects if each["Key"] in wanted}
+            hits = {each["Key"]: _listed_state(each) for each in objects if each["Key"] in wanted}
             found |= hits
             if not page["IsTruncated"]:
                 break
@@ -103,13 +116,15 @@ def _walk_bucket(root: Location, exclude: Location | None, deep: bool) -> Iterat
                 name = each["Key"].removeprefix(prefix)
                 stands_for_folder = each["Key"].endswith("/") and not each["Size"]
                 if not stands_for_folder and not (excluded and name.startswith(excluded)):
-                    yield name, _object_state(each["Size"], each["ETag"])
+                    yield name, _listed_state(each)
 
 
 def _walk_folder(path: str, prefix: str, barred: set[tuple[int, int]], deep: bool) -> Iterator[tuple[str, State]]:
     """The folders above are among the `barred`, so that a link to one of them makes no loop."""
     with os.scandir(path) as entries:
         for entry in entries:
+            if entry.name.endswith(DRAFT_SUFFIX):
+                continue
             name = prefix + entry.name
             try:
                 status = entry.stat()
@@ -127,12 +142,16 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 def _local_state(status: os.stat_result) -> State:
     if not stat.S_ISREG(status.st_mode):
-        return State(problem="is not a regular file")
-    return State(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+        return IRREGULAR
+    return State(status.st_size, f"{status.st_size}-{status.st_mtime_ns}", None, status.st_mtime_ns, _identity(status))
 
 
-def _object_state(size: int, etag: str) -> State:
-    return State(size, f"{size}-" + etag.strip('"'))
+def _listed_state(listed: dict[str, Any]) -> State:
+    return _object_state(listed["Size"], listed["ETag"], listed["LastModified"])
+
+
+def _object_state(size: int, etag: str, modified: datetime) -> State:
+    return State(size, f"{size}-" + etag.strip('"'), None, round(modified.timestamp() * 1000) * 1_000_000)
 
 
 def _unreadable(error: OSError) -> State:

@@ -1,26 +1,26 @@
 """Local folders and S3 prefixes behind one small type."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
-import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-from pyarrow import fs
+from typing import TYPE_CHECKING, Any
 
 from flowmark.errors import InputError
+from flowmark.storage.attributes import Attributes
+from flowmark.storage.listing import IRREGULAR, MISSING, state_of, walk
+from flowmark.storage.s3 import s3_client
+from flowmark.storage.scratch import draft_folder, remove_drafts_of, scratch_folder
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
 
 S3 = "s3://"
-DRAFT_SUFFIX = ".flowmark-part"
-_ERRNO_BY_STATUS = {400: errno.EINVAL, 403: errno.EACCES, 404: errno.ENOENT}
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,20 @@ class Entry:
 
 @dataclass(frozen=True)
 class Location:
-    """A file or folder. Each process reaches S3 with its own AWS variables, so no credentials travel with this."""
+    """A file or folder. No credentials travel with it."""
 
     uri: str
 
     @classmethod
-    def parse(cls, text: str | Path) -> "Location":
-        text = str(text)
+    def parse(cls, name: "FileName") -> "Location":
+        if isinstance(name, Location):
+            return name
+        text = os.fspath(name)
         if text.startswith(S3) and text.removeprefix(S3).strip("/"):
             return cls(text.rstrip("/"))
-        if "://" in text:
+        if "://" in text or "\0" in text:
             raise InputError(f"Cannot use {text!r}: give a local path or s3://BUCKET/PREFIX.")
-        return cls(str(Path(text).expanduser().resolve()))
+        return cls(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111  pathlib raises on "~a.mp4" and on loops.
 
     def __str__(self) -> str:
         return self.uri
@@ -80,20 +82,20 @@ class Location:
         return self.path.partition("/")[2]
 
     @property
-    def filesystem(self) -> fs.FileSystem:
-        return fs.LocalFileSystem() if self.is_local else _bucket(self.bucket)
+    def filesystem(self) -> "FileSystem":
+        """For Parquet and Ray."""
+        return _filesystem("file:///" if self.is_local else S3 + self.bucket)
 
     def is_file(self) -> bool:
-        return self.filesystem.get_file_info(self.path).type == fs.FileType.File
+        return bool((self.is_local or self.key) and state_of(self).version)
 
     def is_folder(self) -> bool:
-        return self.filesystem.get_file_info(self.path).type == fs.FileType.Directory
+        return Path(self.path).is_dir() if self.is_local else any(walk(self))
 
     def files(self) -> list[Entry]:
         """Every file at any depth, by relative name, in sorted order."""
-        found = self.filesystem.get_file_info(fs.FileSelector(self.path, recursive=True, allow_not_found=True))
-        entries = (Entry(each.path[len(self.path) + 1 :], each.size, each.mtime_ns) for each in found if each.is_file)
-        return sorted(entries, key=lambda entry: entry.name)
+        found = {name: state for name, state in walk(self) if state not in (MISSING, IRREGULAR)}
+        return [Entry(name, found[name].size, found[name].modified_ns) for name in sorted(found)]
 
     def delete(self) -> None:
         """Remove this file, if it is there."""
@@ -103,6 +105,18 @@ class Location:
         with s3_client(self) as client:
             client.delete_object(Bucket=self.bucket, Key=self.key)
 
+    def read_bytes(self) -> bytes:
+        if self.is_local:
+            return Path(self.path).read_bytes()
+        with s3_client(self) as client:
+            return client.get_object(Bucket=self.bucket, Key=self.key)["Body"].read()
+
+    def read_json(self) -> Any:
+        try:
+            return json.loads(self.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{self} is not valid JSON: {error}") from error
+
     def on_disk(self, copy: Path) -> Path:
         """This file if it is local. Otherwise it is downloaded to `copy`."""
         if self.is_local:
@@ -111,112 +125,95 @@ class Location:
             client.download_fileobj(self.bucket, self.key, file)
         return copy
 
-    def upload(self, path: Path) -> None:
-        """Copy a local file here. It appears whole or not at all, and survives a power cut once this returns."""
-        if not self.is_local:
-            with s3_client(self) as client, path.open("rb") as file:
-                client.upload_fileobj(file, self.bucket, self.key)
-            return
-        target = Path(self.path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(self._draft_name(uuid.uuid4().hex))
-        try:
-            shutil.copyfile(path, draft)
-            _sync(draft)
-            draft.replace(target)
-        except FileNotFoundError as error:
-            raise InterruptedError(f"The draft of {self} was removed while it was being written.") from error
-        finally:
-            draft.unlink(missing_ok=True)
-        _sync(target.parent)
-
-    def delete_drafts(self) -> None:
-        """Remove what killed uploads of this file left beside it."""
-        if self.is_local:
-            for draft in Path(self.path).parent.glob(self._draft_name("*")):
-                draft.unlink(missing_ok=True)
-
-    def _draft_name(self, token: str) -> str:
-        return f".{hashlib.sha256(os.fsencode(self.name)).hexdigest()[:16]}-{token}{DRAFT_SUFFIX}"
-
-    def read_json(self) -> Any:
-        with self.filesystem.open_input_file(self.path) as stream:
-            try:
-                return json.loads(stream.read())
-            except ValueError as error:
-                raise InputError(f"{self} is not valid JSON: {error}") from error
-
-    def write_json(self, value: Any) -> None:
-        with self.staged() as draft:
-            draft.write_text(json.dumps(value, indent=1) + "\n")
-
-    @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """A local path to write to. The file appears here whole when the block succeeds, and otherwise not at all."""
-        target = Path(self.path)
-        if self.is_local:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        folder = target.parent if self.is_local else Path(tempfile.gettempdir())
-        draft = folder / f".{uuid.uuid4().hex}{target.suffix}"
-        try:
-            yield draft
-            if self.is_local:
-                draft.replace(target)
-            else:
-                self.upload(draft)
-        finally:
-            draft.unlink(missing_ok=True)
-
     @contextmanager
     def fetched(self) -> Iterator[Path]:
         """This file or folder on the local disk: itself, or a copy that lasts for the block."""
         if self.is_local:
             yield Path(self.path)
             return
-        scratch = Path(tempfile.mkdtemp(prefix="flowmark-"))
-        try:
-            copy = scratch / Path(self.path).name
-            for source, target in self._copies(copy):
+        with scratch_folder() as scratch:
+            copy = scratch / _short(self.name)
+            names = [] if self.is_file() else [name for name, _ in walk(self) if {"", ".."}.isdisjoint(name.split("/"))]
+            for source, target in [(self / name, copy / name) for name in names] or [(self, copy)]:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source.on_disk(target)
             yield copy
-        finally:
-            shutil.rmtree(scratch)
 
-    def _copies(self, copy: Path) -> list[tuple["Location", Path]]:
-        if not self.is_folder():
-            return [(self, copy)]
-        return [(self / entry.name, copy / entry.name) for entry in self.files() if ".." not in entry.name.split("/")]
+    @contextmanager
+    def draft(self, name: str | None = None) -> Iterator[Path]:
+        """A local path to write to and then `publish`. It is gone after the block."""
+        with draft_folder(Path(self.path)) if self.is_local else scratch_folder() as folder:
+            yield folder / _short(name or self.name)
+
+    def publish(self, draft: Path, attributes: Attributes | None = None, *, overwrite: bool = True) -> None:
+        """Give a draft this name. It appears whole or not at all, and survives a power cut once this returns."""
+        if not self.is_local:
+            with s3_client(self, overwrite=overwrite) as client, draft.open("rb") as file:
+                client.upload_fileobj(file, self.bucket, self.key, dict(attributes.arguments) if attributes else None)
+            return
+        target = Path(self.path)
+        try:
+            _sync(draft)
+            if overwrite:
+                with suppress(OSError):
+                    shutil.copymode(target, draft)
+                draft.replace(target)
+            else:
+                _create(target, draft)
+        except FileNotFoundError as error:
+            raise InterruptedError(f"The draft of {self} was removed while it was being written.") from error
+        with suppress(PermissionError):  # A drop folder may be written but not read.
+            _sync(target.parent)
+
+    @contextmanager
+    def staged(self, attributes: Attributes | None = None, *, overwrite: bool = True) -> Iterator[Path]:
+        """A draft that is published when the block succeeds. Missing folders are made."""
+        if self.is_local:
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        with self.draft() as draft:
+            yield draft
+            self.publish(draft, attributes, overwrite=overwrite)
+
+    def upload(self, path: Path, attributes: Attributes | None = None, *, overwrite: bool = True) -> None:
+        """Copy a local file here. Without `overwrite`, FileExistsError tells all but one of several writers."""
+        if not self.is_local:
+            self.publish(path, attributes, overwrite=overwrite)
+            return
+        with self.staged(overwrite=overwrite) as draft:
+            shutil.copyfile(path, draft)
+
+    def write_json(self, value: Any) -> None:
+        with self.staged() as draft:
+            draft.write_text(json.dumps(value, indent=1) + "\n")
+
+    def delete_drafts(self) -> None:
+        """Remove what killed writers of this file left beside it."""
+        if self.is_local:
+            remove_drafts_of(Path(self.path))
+
+
+FileName = str | os.PathLike[str] | Location
+"""A local path or an s3:// address."""
 
 
 def data_folder() -> Path:
-    """Where runs and MLflow's database are kept unless the user names other places."""
+    """Where the ledger, runs and MLflow's database are kept unless the user names other places."""
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "flowmark"
 
 
-@contextmanager
-def s3_client(subject: Location) -> Iterator[Any]:
-    """boto3's client, for what pyarrow lacks: paged listings, ETags and uploads of any size. It raises OSError."""
-    from botocore.exceptions import BotoCoreError, ClientError
-    from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
+def _short(name: str) -> str:
+    """An object's name may be longer than a file's, or be one that no file can have."""
+    return os.fsdecode(os.fsencode(name)[-255:]) if name.strip(".") else "file"
 
+
+def _create(target: Path, draft: Path) -> None:
+    """Unlike a rename, a link cannot replace a file that appeared meanwhile. Some file systems have no links."""
     try:
-        yield _client()
-    except ClientError as error:
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        reason = error.response.get("Error", {}).get("Message") or str(error)
-        raise OSError(_ERRNO_BY_STATUS.get(status, errno.ECONNABORTED), reason, subject.uri) from error
-    except (BotoCoreError, RetriesExceededError, S3DownloadFailedError) as error:
-        raise ConnectionError(f"Cannot reach {subject}: {error}") from error
-
-
-@cache
-def _client() -> Any:
-    import boto3
-    from botocore.config import Config
-
-    config = Config(connect_timeout=10, retries={"mode": "standard"}, max_pool_connections=32)
-    return boto3.Session().client("s3", config=config)
+        target.hardlink_to(draft)
+    except OSError:
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target)) from None
+        draft.replace(target)
 
 
 def _sync(path: Path) -> None:
@@ -228,6 +225,8 @@ def _sync(path: Path) -> None:
 
 
 @cache
-def _bucket(name: str) -> fs.FileSystem:
+def _filesystem(root: str) -> "FileSystem":
+    from pyarrow.fs import FileSystem
+
     # from_uri honours AWS_ENDPOINT_URL and otherwise finds the bucket's region.
-    return fs.FileSystem.from_uri(S3 + name)[0]
+    return FileSystem.from_uri(root)[0]

@@ -9,7 +9,8 @@ from pathlib import Path
 import flowmark
 from flowmark.ledger.folder import FOLDER, Ledger
 from flowmark.storage.listing import walk
-from flowmark.storage.location import DRAFT_SUFFIX, Location
+from flowmark.storage.location import Location
+from flowmark.storage.scratch import DRAFT_SUFFIX
 from tests.footage import frames_of, write_video
 
 

@@ -13,7 +13,8 @@ import pytest
 import flowmark
 from flowmark.ledger.folder import FOLDER
 from flowmark.storage.listing import walk
-from flowmark.storage.location import Location, _client
+from flowmark.storage.location import Location
+from flowmark.storage.s3 import client as _client
 from tests.pipelines.archives import clip, counts, outputs, rows
 from tests.pipelines.commands import CHECKOUT, flowmark_here, job_here
 from tests.pipelines.processes import free_port, started

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from flowmark.errors import InputError
 from flowmark.ledger.folder import FOLDER, Ledger
-from flowmark.ledger.rows import FORMAT_FIELD, SCHEMA, Row, settle
+from flowmark.ledger.parquet import FORMAT_FIELD
+from flowmark.ledger.rows import Row, settle
 from flowmark.ledger.tracing import original_frames
 from flowmark.storage.listing import MISSING, state_of, states_of, walk
-from flowmark.storage.location import Location, _client
+from flowmark.storage.location import Location
+from flowmark.storage.s3 import client as _client
 
 GOLDEN = Path(__file__).parents[1] / "golden/ledger-1.parquet"
 
@@ -33,7 +35,6 @@ def place(request, tmp_path, monkeypatch):
 
 def test_format_1_still_reads(key):
     ledger = Ledger.open(GOLDEN)
-    assert pq.read_schema(GOLDEN) == SCHEMA
     assert list(ledger.known_ids(key).ids) == ["00112233aabbccdd"]
     (found,) = ledger.originals(["00112233aabbccdd", "0" * 16])["00112233aabbccdd"]
     assert (found.source, found.output, found.frames) == ("s3://masters/día 1/a.mp4", "día 1/a.mp4", 48)
@@ -44,7 +45,7 @@ def test_what_is_not_a_ledger_of_this_format_is_refused(key, tmp_path):
     path, table = tmp_path / "other.parquet", pq.read_table(GOLDEN)
     with pytest.raises(InputError, match="There is no ledger"):
         Ledger.open(tmp_path)
-    for metadata, message in (({FORMAT_FIELD: "2"}, "format 2; this release reads 1"), (None, "not part of")):
+    for metadata, message in (({FORMAT_FIELD: "3"}, "format 3; this release reads up to 2"), (None, "not part of")):
         pq.write_table(table.replace_schema_metadata(metadata), path)
         with pytest.raises(InputError, match=message):
             Ledger.open(path).known_ids(key)

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_NORM_GROUPS = 8
-
 
 def half_precision(device: torch.device) -> torch.autocast:
     """bfloat16, where the device is quick in it."""
@@ -18,13 +16,13 @@ def half_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=is_quick)
 
 
-def conv_block(inputs: int, outputs: int, *, depth: int, norm: bool, dilation: int = 1) -> nn.Sequential:
-    """`depth` times Conv-Norm-ReLU. Group norm keeps frames and workers independent of each other."""
+def conv_block(inputs: int, outputs: int, *, depth: int, groups: int, dilation: int = 1) -> nn.Sequential:
+    """`depth` times Conv-Norm-ReLU. Group norm (none with 0 groups) keeps frames and workers independent."""
     layers: list[nn.Module] = []
     for channels in [inputs] + [outputs] * (depth - 1):
         conv = nn.Conv2d(channels, outputs, 3, padding=dilation, dilation=dilation)
         nn.init.kaiming_uniform_(conv.weight, nonlinearity="relu")
-        layers += [conv, nn.GroupNorm(_NORM_GROUPS, outputs), nn.ReLU()] if norm else [conv, nn.ReLU()]
+        layers += [conv, nn.GroupNorm(groups, outputs), nn.ReLU()] if groups else [conv, nn.ReLU()]
     return nn.Sequential(*layers)
 
 
@@ -59,11 +57,11 @@ def shrink(maps: Tensor, factor: int) -> Tensor:
 class UNet(nn.Module):
     """Halves the resolution between consecutive `widths`, and comes back with skip connections."""
 
-    def __init__(self, inputs: int, widths: Sequence[int], *, depth: int, norm: bool) -> None:
+    def __init__(self, inputs: int, widths: Sequence[int], *, depth: int, groups: int) -> None:
         super().__init__()
-        self.down = nn.ModuleList(conv_block(a, b, depth=depth, norm=norm) for a, b in pairwise([inputs, *widths]))
+        self.down = nn.ModuleList(conv_block(a, b, depth=depth, groups=groups) for a, b in pairwise([inputs, *widths]))
         self.narrow = nn.ModuleList(nn.Conv2d(wide, narrow, 1) for narrow, wide in pairwise(widths))
-        self.up = nn.ModuleList(conv_block(2 * width, width, depth=depth, norm=norm) for width in widths[:-1])
+        self.up = nn.ModuleList(conv_block(2 * width, width, depth=depth, groups=groups) for width in widths[:-1])
 
     def forward(self, features: Tensor) -> Tensor:
         skips: list[Tensor] = []

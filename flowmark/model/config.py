@@ -43,6 +43,11 @@ class ModelConfig:
     mask_predictor: bool = True
     mask_decoder: bool = True
     """Without either network, its mask is on everywhere. Its weights stay, so that checkpoints fit both ways."""
+    norm_groups: int = 8
+
+    @property
+    def groups(self) -> int:
+        return self.norm_groups if self.norm else 0
 
     @property
     def index_chips(self) -> int:
@@ -83,6 +88,20 @@ PAPER = ModelConfig(
     depth=2,
     norm=True,
     strength=1.0,
+)
+PAPER_SMALL = ModelConfig(
+    keyed=False,
+    reduction=4,
+    mask_width=8,
+    encoder_widths=(16, 32),
+    mask_decoder_widths=(16, 16, 16),
+    decoder_widths=(16, 32),
+    stem_width=32,
+    discriminator_width=8,
+    depth=1,
+    norm=True,
+    strength=1.0,
+    norm_groups=1,
 )
 COMPACT = ModelConfig(
     keyed=True,

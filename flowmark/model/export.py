@@ -28,7 +28,7 @@ def save_model(folder: Path, embedder: Embedder, decoder: Decoder, recipe: dict[
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
 
     grid = torch.zeros(1, 3, GRID, GRID)
-    message = torch.zeros(1, 1, GRID, GRID) if config.keyed else torch.zeros(1, config.message_length)
+    message = torch.zeros(1, *embedder.message.message_shape)
     _export(networks["embedder"], {"grid": grid, "message": message}, Embedding._fields, folder / layout.EMBEDDER_GRAPH)
     _export(networks["decoder"], {"grid": grid}, ("evidence", "mask"), folder / layout.DECODER_GRAPH)
 

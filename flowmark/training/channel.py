@@ -4,12 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from kornia.color import rgb_to_grayscale
 from torch import Tensor
-from torch.nn import functional
 
-from flowmark.model.blocks import enlarge, shrink
 from flowmark.model.colour import from_rgb, to_rgb
 from flowmark.training.distortions import (
     STAGE_2_VALUEMETRIC,
@@ -23,7 +20,6 @@ from flowmark.training.recipe import Stage
 
 _RESIZE_SHARE = 0.15
 _MILD_EDIT_SHARE = 0.2
-_SURVIVAL_CELL = 16
 
 
 @dataclass(frozen=True)
@@ -77,27 +73,3 @@ def _without_colour(rgb: Tensor, severity: float, rng: np.random.Generator) -> T
 
 def _one_of(table: dict[str, ClipDistortion], rng: np.random.Generator) -> ClipDistortion:
     return list(table.values())[rng.integers(len(table))]
-
-
-def through_codec(live: Tensor, original: Tensor, sent: Tensor, received: Tensor, *, measured: bool) -> Tensor:
-    """The codec's output for the residual `live`, given what it did to the snapshot's residual `sent`.
-
-    Plain straight-through tells the encoder that all of its mark survives, even in flat areas, which codecs wipe
-    clean. With `measured`, the gradient is scaled by the share that really came through in each plane and place.
-    """
-    if not measured:
-        return received + live - sent
-
-    def local_mean(values: Tensor) -> Tensor:
-        cells = shrink(values.mean(1), _SURVIVAL_CELL)
-        return functional.avg_pool2d(cells, 3, 1, 1) + cells
-
-    survival = local_mean((received - original).clamp(-4, 4) * sent) / (local_mean(sent * sent) + 0.02)
-    gradient_path = enlarge(survival.clamp(-0.5, 1.5), _SURVIVAL_CELL)[:, None] * live
-    return received + gradient_path - gradient_path.detach()
-
-
-def unwarp(maps: Tensor, routes: list[Route]) -> Tensor:
-    """Bring maps [B, T, C, H, W] of posed clips back to the original's coordinates."""
-    poses = [route.pose for route in routes]
-    return torch.stack([m if p is None else warp(m, np.linalg.inv(p)) for m, p in zip(maps, poses, strict=True)])

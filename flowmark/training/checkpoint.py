@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from flowmark.errors import InputError
 from flowmark.training.recipe import Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TENSORS, _STATE = "checkpoint.safetensors", "checkpoint.json"
 
 
@@ -22,6 +22,8 @@ class Progress:
     steps: int = 0
     accuracy: float = 0.5
     steps_at_chance: int = 0
+    picture_share: float = 1.0
+    """How much of their weights the picture losses have: 0 during the warm start. Format 1 has no warm start."""
 
 
 def portable(tensors: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
@@ -54,8 +56,8 @@ def load(folder: Path, modules: dict[str, nn.Module], optimisers: dict[str, Opti
     if not (folder / _STATE).is_file():
         raise InputError(f"{folder} is not a checkpoint: it has no {_STATE}.")
     state = json.loads((folder / _STATE).read_bytes())
-    if state["format"] != FORMAT_VERSION:
-        raise InputError(f"{folder} has checkpoint format {state['format']}; this release reads {FORMAT_VERSION}.")
+    if state["format"] not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{folder} has checkpoint format {state['format']}; this release reads 1 to {FORMAT_VERSION}.")
     tensors = safetensors.torch.load_file(folder / _TENSORS)
 
     def under(prefix: str) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Everything that decides what a training run learns, and the three presets."""
+"""Everything that decides what a training run learns, and the presets."""
 
 import json
 import math
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from flowmark.errors import InputError
-from flowmark.format.carriers import GRID, RINGS, TILE
+from flowmark.format.carriers import GRID
 from flowmark.format.payload import WORD_BITS
-from flowmark.model.config import COMPACT, PAPER, ModelConfig, checked_settings
+from flowmark.model.config import COMPACT, PAPER, PAPER_SMALL, ModelConfig, checked_settings
+from flowmark.schemes import scheme_of
 
-WORD_CARRIERS = RINGS * WORD_BITS
 # Stored only when changed. A run is known by a hash of its settings, so older runs would otherwise begin again.
 _UNSTATED = {
     "dark_mask": True,
@@ -22,7 +22,15 @@ _UNSTATED = {
     "autoencoder": None,
     "autoencoder_share": 0.0,
     "word_bits": WORD_BITS,
+    "norm_groups": 8,
+    "clips_per_pass": None,
+    "quick_codecs": True,
+    "unmarked_mask": 0.0,
+    "warm_start_accuracy": None,
+    "warm_start_ramp": 1,
 }
+_QUICK_PRESETS = {"h264": "medium", "h265": "superfast", "vp9": "8", "av1": "11"}
+_REAL_PRESETS = {"h264": "medium", "h265": "medium", "vp9": "2", "av1": "8"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,20 @@ class Objective:
     """LPIPS and the discriminator run on every n-th step..."""
     costly_side: int = GRID
     costly_frames: int | None = None
-    """...on a square of this side from this many frames."""
+    """...on a square of this side from this many frames of each pass."""
+    unmarked_mask: float = 0.0
+    """Equation 9 on an unmarked frame of each clip. Without it, the mask decoder guesses the mask from the picture."""
+    warm_start_accuracy: float | None = None
+    """If set, the picture losses wait for this bit accuracy, since they wipe out a mark that cannot be read yet..."""
+    warm_start_ramp: int = 1
+    """...and then rise to their weights over this many steps."""
+
+    def __post_init__(self) -> None:
+        for name in ("costly_every", "warm_start_ramp"):
+            if getattr(self, name) < 1:
+                raise InputError(f"The objective's {name} must be at least 1, not {getattr(self, name)}.")
+        if self.warm_start_accuracy is not None and not 0.5 < self.warm_start_accuracy < 1:
+            raise InputError(f"warm_start_accuracy must be between 0.5 and 1, not {self.warm_start_accuracy}.")
 
 
 @dataclass(frozen=True)
@@ -61,6 +82,8 @@ class Stage:
     batch_size: int = 6
     frames: int = 16
     """Frames of each sample that a step trains on."""
+    clips_per_pass: int | None = None
+    """A step adds up the gradients of so many clips at a time: the same step, in less memory."""
     warmup_steps: int = 0
     noise_delay: int = 0
     noise_ramp: int = 1
@@ -81,6 +104,8 @@ class Stage:
         ("av1", 1, 28, 40),
     )
     """Name, relative frequency, and the range of CRF."""
+    quick_codecs: bool = True
+    """Whether codecs run at quick presets, or at those that platforms use."""
     stall_steps: int = 10_000
     """Accuracy at chance for this many steps stops the run."""
     reuse: int = 1
@@ -96,9 +121,13 @@ class Stage:
 
     def __post_init__(self) -> None:
         positive = ("steps", "learning_rate", "batch_size", "frames", "noise_ramp", "reuse", "stall_steps")
-        for name in (*positive, "snapshot_every", "log_every", "checkpoint_every"):
-            if getattr(self, name) <= 0:
+        for name in (*positive, "snapshot_every", "log_every", "checkpoint_every", "clips_per_pass"):
+            if getattr(self, name) is not None and getattr(self, name) <= 0:
                 raise InputError(f"Stage {self.number}'s {name} must be above 0, not {getattr(self, name)}.")
+        if unknown := {name for name, *_ in self.codecs} - _REAL_PRESETS.keys():
+            raise InputError(
+                f"Stage {self.number}'s codecs must be among {', '.join(_REAL_PRESETS)}, not {min(unknown)}."
+            )
         if self.max_staleness < self.snapshot_every:
             raise InputError(f"Stage {self.number}'s max_staleness must be at least its snapshot_every.")
         if not (0 < self.autoencoder_share <= 1 if self.autoencoder else self.autoencoder_share == 0):
@@ -118,6 +147,9 @@ class Stage:
     @property
     def trains_mask_predictor(self) -> bool:
         return self.number == 1
+
+    def codec_preset(self, codec: str) -> str:
+        return (_QUICK_PRESETS if self.quick_codecs else _REAL_PRESETS)[codec]
 
     def severity(self, step: int) -> float:
         """0 in stage 1 and until the delay has passed, then rising to 1."""
@@ -146,29 +178,31 @@ class Recipe:
     def __post_init__(self) -> None:
         if [stage.number for stage in self.stages] not in ([1, 2, 3], [1, 2, 3, 4]):
             raise InputError("A recipe needs stages 1, 2 and 3, and optionally 4, in that order.")
-        allowed = (TILE, 2 * TILE, GRID) if self.model.keyed else (GRID,)
-        if self.window not in allowed:
-            raise InputError(f"This model's window must be one of {allowed}, not {self.window}.")
-        if self.word_bits not in (range(1, WORD_CARRIERS + 1) if self.model.keyed else (WORD_BITS,)):
+        windows, lengths = scheme_of(self.model).windows, scheme_of(self.model).word_lengths
+        if self.window not in windows:
+            raise InputError(f"This model's window must be one of {windows}, not {self.window}.")
+        if self.word_bits not in lengths:
             raise InputError(
-                f"word_bits must be from 1 to {WORD_CARRIERS} for a keyed model and {WORD_BITS} for any other, "
-                f"not {self.word_bits}."
+                f"This model's word_bits must be from {lengths[0]} to {lengths[-1]}, not {self.word_bits}."
             )
+
+    def finetuned(self) -> "Recipe":
+        """For going on from this recipe's model: a short, gentle stage 3, at full severity from its first step."""
+        if self.name == "finetune":
+            return self
+        third = self._continued(most_steps=2000, rate_share=0.1)
+        return replace(self, name="finetune", stages=(*self.stages[:2], third))
 
     def against(self, autoencoder: str) -> "Recipe":
         """With section 4.3's fine-tuning as stage 4: stage 3 goes on gently, and some samples are reconstructed."""
-        third = self.stages[2]
-        fourth = replace(
-            third,
-            number=4,
-            steps=min(third.steps, 5000),
-            learning_rate=third.learning_rate / 4,
-            noise_delay=-1,
-            noise_ramp=1,
-            autoencoder=autoencoder,
-            autoencoder_share=0.125,
-        )
+        fourth = self._continued(most_steps=5000, rate_share=0.25)
+        fourth = replace(fourth, number=4, autoencoder=autoencoder, autoencoder_share=0.125)
         return replace(self, stages=(*self.stages[:3], fourth))
+
+    def _continued(self, most_steps: int, rate_share: float) -> Stage:
+        third = self.stages[2]
+        steps, rate = min(third.steps, most_steps), third.learning_rate * rate_share
+        return replace(third, steps=steps, learning_rate=rate, noise_delay=-1, noise_ramp=1)
 
     def to_dict(self) -> dict[str, Any]:
         stated = asdict(self, dict_factory=lambda pairs: dict(pair for pair in pairs if pair not in _UNSTATED.items()))
@@ -186,12 +220,27 @@ class Recipe:
 
 
 def _paper() -> Recipe:
-    stages = (
-        Stage(1, 100_000, 1e-4),
-        Stage(2, 200_000, 5e-5, noise_delay=5000, noise_ramp=20_000),
-        Stage(3, 200_000, 2e-5, noise_delay=3000, noise_ramp=20_000),
+    objective = Objective(unmarked_mask=0.25, warm_start_accuracy=0.9, warm_start_ramp=10_000)
+    first = Stage(1, 100_000, 1e-4, clips_per_pass=1, quick_codecs=False)
+    second = replace(first, number=2, steps=200_000, learning_rate=5e-5, noise_delay=5000, noise_ramp=20_000)
+    third = replace(second, number=3, learning_rate=2e-5, noise_delay=3000)
+    return Recipe("paper", PAPER, objective, (first, replace(second, grey_share=0.5), third))
+
+
+def _paper_small() -> Recipe:
+    paper = _paper()
+    objective = replace(
+        paper.objective, warm_start_ramp=200, target_psnr=36.0, costly_every=16, costly_side=64, costly_frames=1
     )
-    return Recipe("paper", PAPER, Objective(), stages)
+    small: dict[str, Any] = {"batch_size": 3, "frames": 2, "warmup_steps": 20, "pose_share": 0.1, "stall_steps": 500}
+    small |= {"noise_delay": 50, "noise_ramp": 400, "checkpoint_every": 500, "clips_per_pass": None}
+    first, second, third = (replace(stage, **small) for stage in paper.stages)
+    stages = (
+        replace(first, steps=2500, learning_rate=2e-3, reuse=6),
+        replace(second, steps=1500, learning_rate=1e-3, reuse=6),
+        replace(third, steps=2500, learning_rate=5e-4, reuse=8),
+    )
+    return Recipe("paper-small", PAPER_SMALL, objective, stages)
 
 
 def _compact() -> Recipe:
@@ -241,10 +290,16 @@ def _smoke() -> Recipe:
     brief: dict[str, Any] = {"steps": 6, "batch_size": 2, "warmup_steps": 1, "noise_delay": 1, "noise_ramp": 2}
     often: dict[str, Any] = {"reuse": 2, "snapshot_every": 2, "log_every": 2, "checkpoint_every": 3}
     stages = tuple(replace(stage, learning_rate=3e-4, **brief, **often) for stage in compact.stages)
-    return replace(compact, name="smoke", stages=stages)
+    return replace(compact, name="smoke", objective=replace(compact.objective, costly_every=3), stages=stages)
 
 
-PRESETS = {"compact": _compact, "paper": _paper, "smoke": _smoke}
+PRESETS = {
+    "compact": _compact,
+    "finetune": lambda: _compact().finetuned(),
+    "paper": _paper,
+    "paper-small": _paper_small,
+    "smoke": _smoke,
+}
 
 
 def load_recipe(name_or_path: str | Path) -> Recipe:

@@ -10,13 +10,12 @@ import cv2
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 
-from flowmark.format.carriers import GRID, RINGS, SLOTS, Carriers
-from flowmark.format.patterns import Patterns
-from flowmark.format.payload import WORD_BITS
+from flowmark.format.carriers import GRID
 from flowmark.media import planes
 from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
 from flowmark.media.round_trip import EXACT_CONVERSION
+from flowmark.schemes import scheme_of
 from flowmark.training.recipe import Recipe, Stage
 
 Sample = dict[str, np.ndarray]
@@ -35,14 +34,7 @@ def make_sample(data: bytes, recipe: Recipe, stage: Stage, rng: np.random.Genera
 def random_message(recipe: Recipe, frames: int, rng: np.random.Generator) -> Sample:
     word = rng.choice(np.array([-1, 1], np.float32), recipe.word_bits)
     chips = rng.choice(np.array([-1, 1], np.float32), (frames, recipe.model.index_chips))
-    message = {"signs": np.hstack([np.tile(word, (frames, 1)), chips])}
-    if not recipe.model.keyed:
-        return message
-    phases = rng.uniform(0, 2 * np.pi, (RINGS, SLOTS)).astype(np.float32)
-    patterns = Patterns(recipe.model, Carriers(np.exp(1j * phases)))
-    # The word repeats until the carriers are full, which at 112 bits is once a ring, as the format has it.
-    word_tile = patterns.word(np.resize(word, (RINGS, WORD_BITS)))
-    return message | {"phases": phases, "word_tile": word_tile, "index_tiles": patterns.index(chips)}
+    return {"signs": np.hstack([np.tile(word, (frames, 1)), chips])} | scheme_of(recipe.model).drawn(word, chips, rng)
 
 
 def windows(frames: Sequence[av.VideoFrame], side: int) -> np.ndarray:

@@ -1,7 +1,9 @@
 """One stage of training, a step at a time. It knows nothing of Ray, shards or MLflow."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -18,14 +20,15 @@ from flowmark.model.export import save_model
 from flowmark.model.folder import WEIGHTS
 from flowmark.model.lpips import load_lpips
 from flowmark.training import checkpoint, losses, validation
-from flowmark.training.channel import draw_route
-from flowmark.training.marking import Batch, to_tensors
-from flowmark.training.networks import Networks, Pass, cheap_losses
+from flowmark.training.channel import Route, draw_route
+from flowmark.training.marking import Batch, split, to_tensors
+from flowmark.training.networks import Networks, Pass
 from flowmark.training.recipe import Recipe
 from flowmark.training.samples import Sample
 from flowmark.training.transcoding import SNAPSHOT_STEP
 
 _CHANCE = 0.52
+_PICTURE_LOSSES = {"pixel", "lpips", "total_variation", "temporal_change", "adversarial"}
 _PIXEL_WEIGHT_RATE = 0.01
 
 
@@ -63,11 +66,14 @@ class Trainer:
             name: torch.optim.AdamW(module.parameters(), betas=(0.9, 0.98), fused=True)
             for name, module in self._modules.items()
         }
-        self._progress = checkpoint.Progress(pixel_weight=recipe.objective.pixel)
+        self._progress = checkpoint.Progress(recipe.objective.pixel)
+        if previous is None and recipe.objective.warm_start_accuracy is not None:
+            self._progress.picture_share = 0.0
         if previous is not None and (previous / WEIGHTS).is_file():
             checkpoint.fill(self.networks, safetensors.torch.load_file(previous / WEIGHTS), previous)
         elif previous is not None:
-            self._progress.pixel_weight = checkpoint.load(previous, self._modules, {}).pixel_weight
+            earlier = checkpoint.load(previous, self._modules, {})
+            self._progress = checkpoint.Progress(earlier.pixel_weight, picture_share=earlier.picture_share)
         self._autoencoder = Autoencoder(self.stage.autoencoder).to(device) if self.stage.autoencoder else None
         critic = _Critic(self._discriminator, recipe.objective.gradient_penalty)
         self._forward: nn.Module = wrap(self.networks) if wrap else self.networks
@@ -78,36 +84,61 @@ class Trainer:
         return self._progress.steps
 
     def step(self, samples: Sample) -> dict[str, float]:
-        stage, objective, step = self.stage, self.recipe.objective, self.steps_done
+        stage, step = self.stage, self.steps_done
         # Seeded by the step, so that a resumed run draws what the interrupted one would have.
         rng = np.random.default_rng([self.recipe.seed, stage.number, step, self._rank])
         torch.manual_seed(rng.integers(2**62))
         batch = to_tensors(samples, self._device)
         routes = [draw_route(stage, step, rng, self._autoencoder) for _ in batch["frames"]]
-        result: Pass = self._forward(batch, routes, rng, stage.uses_dark_mask)
-        terms = cheap_losses(result, batch, objective.coverage, self.recipe.model.keyed)
-        costly_crops = self._costly_crops(batch, result) if (step + 1) % objective.costly_every == 0 else None
-        if costly_crops:
-            terms |= self._costly_losses(*costly_crops)
-        weights = {name: getattr(objective, name) for name in terms} | {"pixel": self._progress.pixel_weight}
-        total = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
-
-        metrics = {f"loss/{name}": term.item() for name, term in (terms | {"total": total}).items()}
-        self._descend("networks", total, metrics)
-        if costly_crops and objective.adversarial:
-            critic_loss = self._critic(*costly_crops)
-            metrics["loss/discriminator"] = critic_loss.item()
-            self._descend("discriminator", critic_loss, metrics)
-        metrics |= {
-            "bit_accuracy": result.accuracy.item(),
+        for optimiser in self._optimisers.values():
+            optimiser.zero_grad()
+        metrics: dict[str, float] = defaultdict(float)
+        done = 0
+        for part in split(batch, stage.clips_per_pass):
+            first, done = done, done + len(part["frames"])
+            share = (done - first) / len(routes)
+            with self._accumulating(is_last=done == len(routes)):
+                for name, value in self._add_gradients(part, routes[first:done], rng, share).items():
+                    metrics[name] += share * value.item()
+        self._descend("networks", metrics)
+        if "loss/discriminator" in metrics:
+            self._descend("discriminator", metrics)
+        metrics = {
+            **metrics,
             "psnr": -10 * math.log10(metrics["loss/pixel"] + 1e-12),
-            "mask_coverage": result.marked.embedding.mask.mean().item(),
             "learning_rate": stage.rate(step),
             "severity": stage.severity(step),
             "pixel_weight": self._progress.pixel_weight,
+            "picture_share": self._progress.picture_share,
         }
         self._advance(metrics)
         return metrics
+
+    def _accumulating(self, *, is_last: bool) -> ExitStack:
+        """Data-parallel trainers exchange their gradients once, after a step's last pass."""
+        stack = ExitStack()
+        for module in (self._forward, self._critic):
+            if isinstance(module, nn.parallel.DistributedDataParallel) and not is_last:
+                stack.enter_context(module.no_sync())
+        return stack
+
+    def _add_gradients(self, batch: Batch, routes: list[Route], rng: np.random.Generator, share: float) -> Batch:
+        """One pass, forwards and backwards, over this share of a step's clips. Returns its figures."""
+        objective, progress = self.recipe.objective, self._progress
+        result: Pass = self._forward(batch, routes, rng, self.stage.uses_dark_mask, objective.unmarked_mask > 0)
+        terms = self.networks.cheap_losses(result, batch, objective.coverage)
+        crops = self._costly_crops(batch, result) if (self.steps_done + 1) % objective.costly_every == 0 else None
+        if crops:
+            terms |= self._costly_losses(*crops)
+        weights = {name: getattr(objective, name) for name in terms} | {"pixel": progress.pixel_weight}
+        weights |= {name: weights[name] * progress.picture_share for name in _PICTURE_LOSSES & terms.keys()}
+        terms["total"] = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+        (share * terms["total"]).backward()
+        if crops and objective.adversarial:
+            terms["discriminator"] = self._critic(*crops)
+            (share * terms["discriminator"]).backward()
+        figures = {f"loss/{name}": term for name, term in terms.items()}
+        return figures | {"bit_accuracy": result.accuracy, "mask_coverage": result.embedding.mask.mean()}
 
     @cached_property
     def _lpips(self) -> nn.Module:
@@ -132,28 +163,28 @@ class Trainer:
             )
         return terms
 
-    def _descend(self, name: str, loss: Tensor, metrics: dict[str, float]) -> None:
+    def _descend(self, name: str, metrics: dict[str, float]) -> None:
         optimiser = self._optimisers[name]
-        optimiser.zero_grad()
-        loss.backward()
         norm = nn.utils.clip_grad_norm_(self._modules[name].parameters(), 1.0)
-        if not (loss.isfinite() and norm.isfinite()):
-            culprits = [term for term, value in metrics.items() if not math.isfinite(value)] or ["the gradient"]
+        culprits = [term for term, value in metrics.items() if term.startswith("loss/") and not math.isfinite(value)]
+        if culprits or not norm.isfinite():
             raise TrainingError(
-                f"Stage {self.stage.number}, step {self.steps_done}: {', '.join(culprits)} is not finite. The last "
-                f"checkpoint is sound; lower the stage's learning_rate (now {self.stage.learning_rate})."
+                f"Stage {self.stage.number}, step {self.steps_done}: {', '.join(culprits) or 'the gradient'} is not "
+                f"finite. The last checkpoint is sound; lower the stage's learning_rate (now {self.stage.learning_rate})."
             )
         for group in optimiser.param_groups:
             group["lr"] = self.stage.rate(self.steps_done)
         optimiser.step()
 
     def _advance(self, metrics: dict[str, float]) -> None:
-        progress, target = self._progress, self.recipe.objective.target_psnr
+        progress, objective = self._progress, self.recipe.objective
         progress.steps += 1
-        if target is not None:
-            excess = min(10 ** ((target - metrics["psnr"]) / 10) - 1, 2)
+        if objective.target_psnr is not None and progress.picture_share == 1:
+            excess = min(10 ** ((objective.target_psnr - metrics["psnr"]) / 10) - 1, 2)
             progress.pixel_weight = max(progress.pixel_weight * math.exp(_PIXEL_WEIGHT_RATE * excess), 1.0)
         progress.accuracy += (metrics["bit_accuracy"] - progress.accuracy) * max(1 / progress.steps, 0.02)
+        if progress.picture_share > 0 or progress.accuracy >= (objective.warm_start_accuracy or 0):
+            progress.picture_share = min(progress.picture_share + 1 / objective.warm_start_ramp, 1.0)
         progress.steps_at_chance = progress.steps_at_chance + 1 if progress.accuracy < _CHANCE else 0
         if progress.steps_at_chance >= self.stage.stall_steps:
             raise TrainingError(
@@ -178,7 +209,8 @@ class Trainer:
         save_model(folder, self.networks.embedder, self.networks.decoder, self.recipe.to_dict())
 
     def validate(self, batches: Iterable[Sample]) -> dict[str, float]:
-        return validation.validate(self.networks, self.stage, [to_tensors(b, self._device) for b in batches])
+        parts = (part for each in batches for part in split(to_tensors(each, self._device), self.stage.clips_per_pass))
+        return validation.validate(self.networks, self.stage, parts)
 
     def pictures(self, samples: Sample) -> dict[str, np.ndarray]:
         return validation.pictures(self.networks, self.stage, to_tensors(samples, self._device))

@@ -9,7 +9,8 @@ from flowmark.errors import InputError
 from flowmark.model.autoencoder import Autoencoder
 from flowmark.model.folder import RECIPE, SHIPPED
 from flowmark.training.channel import Route, draw_route
-from flowmark.training.marking import read_logits, to_tensors
+from flowmark.training.keyed import read_logits
+from flowmark.training.marking import to_tensors
 from flowmark.training.networks import Networks
 from flowmark.training.recipe import Recipe, load_recipe
 from flowmark.training.replay import stack
@@ -37,9 +38,9 @@ def test_a_switch_is_kept_in_the_stored_recipe(name):
 @pytest.mark.parametrize(
     ("name", "part"),
     [
-        ("dark mask", lambda result: result.marked.embedding.dark),
-        ("JND", lambda result: result.marked.embedding.unmasked),
-        ("mask predictor", lambda result: result.marked.embedding.mask),
+        ("dark mask", lambda result: result.embedding.dark),
+        ("JND", lambda result: result.embedding.unmasked),
+        ("mask predictor", lambda result: result.embedding.mask),
         ("mask decoder", lambda result: result.decoded_mask),
     ],
 )
@@ -73,7 +74,7 @@ def test_a_word_of_any_length_reads_back_from_its_pattern(bits, rng):
     ("build", "cause"),
     [
         (lambda: replace(COMPACT, word_bits=337), "from 1 to 336"),
-        (lambda: replace(load_recipe("paper"), word_bits=48), "112 for any other"),
+        (lambda: replace(load_recipe("paper"), word_bits=48), "from 112 to 112"),
         (lambda: replace(COMPACT.stages[2], autoencoder="name"), "autoencoder_share is 0"),
     ],
 )

@@ -13,8 +13,8 @@ from flowmark.model.config import COMPACT, PAPER
 from flowmark.model.embedder import binarise
 from flowmark.model.folder import RECIPE, SHIPPED
 from flowmark.reading.geometry import PoseFinder
-from flowmark.training.channel import draw_route, through_codec
-from flowmark.training.marking import read_logits
+from flowmark.training.channel import draw_route
+from flowmark.training.keyed import KeyedTraining, read_logits
 from flowmark.training.networks import Networks
 from flowmark.training.recipe import Recipe, load_recipe
 from flowmark.training.replay import replay, stack
@@ -22,6 +22,8 @@ from flowmark.training.samples import make_sample
 from flowmark.training.trainer import Trainer
 from flowmark.training.transcoding import Transcoder
 from tests.training.conftest import with_stages
+
+pytestmark = pytest.mark.usefixtures("lpips_weights")
 
 
 def batch_for(trainer, rows, rng):
@@ -144,7 +146,7 @@ def test_stage_3_rehearses_stage_2(rng):
 def test_the_codec_passes_gradient_only_where_the_mark_survived():
     sent = torch.randn(1, 1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     received, live = sent * (torch.arange(64) < 32), sent.clone().requires_grad_()
-    seen = through_codec(live, torch.zeros_like(sent), sent, received, measured=True)
+    seen = KeyedTraining(COMPACT).through_codec(live, {"frames": 0 * sent, "sent": sent, "received": received})
     seen.sum().backward()
     assert torch.allclose(seen, received, atol=1e-6)
     assert live.grad[..., :8].mean() > 0.9 > 0.1 > live.grad[..., -8:].mean()

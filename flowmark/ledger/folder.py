@@ -34,8 +34,8 @@ LEDGER_VARIABLE = "FLOWMARK_LEDGER"
 _MERGED, _JOURNAL, _SUFFIX = "ledger-", "journal-", ".parquet"
 _SMALL_BYTES = 500_000
 _TIERS = (range(64_000), range(64_000, _SMALL_BYTES))
-"""Sizes of file that are merged with each other: up to about 400 rows, and about 4,000."""
-_FILES_PER_TIER = 24
+"""Sizes of file that are merged with each other: up to about 600 rows, and about 5,000."""
+_FILES_PER_TIER = 16
 _THREADS = 16
 _BY_OUTPUT = attrgetter("output")
 Read = TypeVar("Read")
@@ -217,7 +217,7 @@ class Ledger:
         return storable((output if _is_full(output) else self._scope + output).removeprefix(self._home))
 
     def _stored(self, row: Row) -> Row:
-        texts = {name: storable(value) for name, value in vars(row).items() if isinstance(value, str)}
+        texts = {name: storable(text) for name in ("source", "not_carried", "error") if (text := getattr(row, name))}
         return Row(**vars(row) | texts | {"output": self._stored_name(row.output)})
 
     def _write(self, kind: str, sorted_rows: Iterable[Row]) -> Location:

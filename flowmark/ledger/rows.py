@@ -1,6 +1,7 @@
 """The ledger's rows, and which of an output's rows still count."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -41,6 +42,11 @@ class Row:
     error: str | None = None
     time_ns: int
 
+    def covers(self, other: "Row") -> bool:
+        """Whether both are rows of one copy, and the other has no label that this one lacks."""
+        same_copy = (self.id, self.output_sha256, self.error) == (other.id, other.output_sha256, other.error)
+        return same_copy and self.labels.items() >= other.labels.items()
+
 
 def check_labels(labels: Mapping[str, str] | None, key: Key | None = None) -> dict[str, str]:
     """The labels as a ledger will keep them. Given the key, one that holds it is refused."""
@@ -77,13 +83,13 @@ def settle(rows: Iterable[Row]) -> list[Row]:
     The result is the same in whatever order and however often rows are met, so writers need no lock.
     """
     history: list[Row] = []
-    copies, sources, replaced = set(), set(), False
+    copies, sources, replaced = defaultdict[str, list[Row]](list), set(), False
     for row in sorted(rows, key=lambda row: (row.time_ns, row.status), reverse=True):
         if row.id is None:
             if row.source not in sources:
                 history.append(row)
-        elif (copy := (row.id, row.output_sha256, frozenset(row.labels.items()))) not in copies:
-            copies.add(copy)
+        elif not any(later.covers(row) for later in copies[row.id]):
+            copies[row.id].append(row)
             history.append(replace(row, status="replaced") if replaced else row)
             replaced |= row.status != "pending"
         sources.add(row.source)

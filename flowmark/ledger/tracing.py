@@ -83,19 +83,19 @@ class Ledgers:
 
         `source` is a file or folder, or whole names from its address, such as "finale", "finale.mp4" or "2026/june".
         """
-        seen: set[object] = set()
+        earlier: dict[str | None, list[Row]] = {}
         names = [storable(name) for name in (source.rstrip("/"), Location.parse(source).uri)] if source else []
         pattern = re.compile(f"(^|/)({'|'.join(map(re.escape, names))})($|[/.])")
         for ledger in self._ledgers:
             outputs = self._candidates(ledger, ids, names, labels or {})
             with self._tolerance() as on_error:
                 for row in chain.from_iterable(ledger.histories(outputs, on_error)):
-                    copy = (row.id, row.output_uri, row.output_sha256, row.error, frozenset(row.labels.items()))
                     wanted = (not ids or row.id in ids) and (not source or pattern.search(row.source))
-                    if wanted and (labels or {}).items() <= row.labels.items() and copy not in seen:
+                    listed = any(each.covers(row) for each in earlier.get(row.output_uri, ()))
+                    if wanted and (labels or {}).items() <= row.labels.items() and not listed:
                         yield row
                         if ledger is not self._ledgers[-1]:  # Another ledger may record the same copy.
-                            seen.add(copy)
+                            earlier.setdefault(row.output_uri, []).append(row)
 
     def label_names(self) -> list[str]:
         from flowmark.ledger import parquet

@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowmark.detection import new_identifier, new_reader, scan_pictures
+from flowmark.detection import scan_pictures
 from flowmark.format.carriers import WORD_SLOTS, Carriers
 from flowmark.format.payload import ID_BITS, Code, false_alarm
 from flowmark.keys import Key
@@ -21,6 +21,8 @@ from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import PoseFinder
+from flowmark.reading.identify import Identifier
+from flowmark.reading.search import Search
 
 THRESHOLDS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 MARKING_KEY, MARKED_ID = Key(bytes(32)), "0" * 16
@@ -60,6 +62,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="unmarked videos and stills")
     parser.add_argument("--trials", type=int, default=100_000)
     parser.add_argument("--searches", type=int, default=300, help="trials of the whole of detect, with every search")
+    parser.add_argument("--keys", type=int, default=1, help="tried in each of those")
     parser.add_argument("--model")
     args = parser.parse_args()
     cv2.setNumThreads(1)
@@ -82,9 +85,8 @@ def main() -> None:
 
     searched = []
     for trial in range(args.searches):
-        key = Key(rng.bytes(32))
-        identifier = new_identifier(key, MARKED_ID)
-        scan_pictures([pictures[trial % len(pictures)]], new_reader(model, key), identifier)
+        identifier = Identifier(Search.of([Key(rng.bytes(32)) for _ in range(args.keys)], MARKED_ID))
+        scan_pictures([pictures[trial % len(pictures)]], model, identifier)
         searched.append(identifier.closest)
     print(row("All of `detect --expect`", searched))
 

@@ -15,11 +15,12 @@ from videoseal.models import Videoseal, build_embedder, build_extractor
 from videoseal.modules.jnd import JND
 
 from flowmark import Key, Model
-from flowmark.detection import detect_pictures, new_reader
+from flowmark.detection import detect_pictures
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
 from flowmark.reading.reader import Correction
+from flowmark.schemes import scheme_of
 
 KEY, ID = Key(bytes(32)), "0123456789abcdef"
 _WARM_UP_FRAMES = 4
@@ -54,7 +55,7 @@ def compare_speed(clip: Path, model: Model, videoseal_frames: int) -> None:
             raise SystemExit("FlowMark did not read its own mark, so its time would be that of a failed search.")
 
     def read_every_frame(chosen: Sequence[Picture]) -> None:
-        reader = new_reader(model, KEY)
+        reader = scheme_of(model.config).reader(model, [KEY])
         for picture in chosen:
             reader.read(picture.grid()[None], Correction())
 

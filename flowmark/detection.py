@@ -1,29 +1,30 @@
 """`detect`: the exact ID of a file, or a trustworthy "no mark"."""
 
 import math
-import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from flowmark.errors import DamagedMediaError
-from flowmark.format.payload import FALSE_ALARM_LIMIT, Code, KnownIds, parse_id, signs, word_text
-from flowmark.keys import Key, KeySource, resolve_key
+from flowmark.format.payload import FALSE_ALARM_LIMIT, WORD_BITS, signs, word_text
+from flowmark.keys import Key, KeySources
+from flowmark.ledger import LedgerSource, Row
 from flowmark.media.picture import Picture
 from flowmark.media.reader import header_frame_count, read_pictures, sample_grids, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.reading.identify import Identifier
-from flowmark.reading.reader import Correction, Reader
+from flowmark.reading.identify import Identifier, Proof
+from flowmark.reading.reader import Correction
 from flowmark.reading.scan import Scan, Segment
+from flowmark.reading.search import Expected, Known, Search
+from flowmark.reading.thresholds import PLAIN
 from flowmark.schemes import scheme_of
+from flowmark.storage.files import FileName, fetched
 
 _GLANCE_PLACES = 8
 # A file this short may have no keyframe to seek to, and is quick to read whole.
 _SHORT_FRAMES = 300
-_SURE_AGREEMENT = 6.0
 
 
 @dataclass(frozen=True)
@@ -37,107 +38,124 @@ class Detection:
     segments: tuple[Segment, ...] = ()
     """Every ID found and where. Empty when reading stopped early, because every place sampled had the same ID."""
     damage: str | None = None
-    """Why the file could not be read to its end."""
+    """Why part of the file could not be read. If so, and no ID was found, the file may still be marked."""
+    key_fingerprint: str | None = None
+    """Of the key under which `id` was found."""
+    original: Row | None = None
+    """The ledgers' newest row for `id`."""
+    originals: tuple[Row, ...] = ()
+    """Their rows for every ID named here, newest first for each."""
 
 
 def detect(
-    path: str | os.PathLike[str],
+    path: FileName,
     *,
-    expect: str | None = None,
-    known: Sequence[str] | KnownIds = (),
+    expect: Expected = None,
+    known: Known = (),
     scan_all: bool = False,
-    key: KeySource = None,
+    key: KeySources = None,
+    ledger: LedgerSource = None,
     model: ModelSource = None,
 ) -> Detection:
-    """Read the mark of a video or still.
+    """Read the mark of a video or still, and look its ID up. `expect`, `key` and `ledger` each take one or several.
 
-    With `expect`, the answer is whether the file carries that ID. `known` IDs, such as a ledger's, are tried beside the
-    blind search. Both read copies too damaged for it. Reading stops once sure, unless `scan_all` is set.
+    With `expect`, the answer is whether the file carries such an ID. Otherwise `known` IDs and the ledgers' are tried
+    beside the blind search. All read copies too damaged for it. Reading stops once sure, unless `scan_all` is set.
     """
-    path, expect = Path(path), expect if expect is None else parse_id(expect)
-    tracks = video_tracks(path)
-    key = resolve_key(key)
-    reader, identifier = new_reader(load_model(model), key), new_identifier(key, expect, known)
-    if not scan_all and len(tracks) == 1 and (header_frame_count(path) or math.inf) > _SHORT_FRAMES:
-        detection = glance(path, tracks[0], reader, identifier)
-        if detection and expect in (None, detection.id):
-            return detection
-    detections = [scan_pictures(read_pictures(path, track), reader, identifier, expect) for track in tracks]
-    best = min(detections, key=lambda detection: (not detection.found, detection.false_alarm))
-    return replace(best, segments=tuple(dict.fromkeys(s for detection in detections for s in detection.segments)))
+    with fetched(path) as local:
+        tracks = video_tracks(local)
+        identifier, model = Identifier(Search.of(key, expect, known, ledger)), load_model(model)
+        is_long = not scan_all and len(tracks) == 1 and (header_frame_count(local) or math.inf) > _SHORT_FRAMES
+        glanced = _glance(local, tracks[0], model, identifier) if is_long else None
+        return traced(glanced or _scan_tracks(local, tracks, model, identifier), identifier.search)
 
 
-def new_reader(model: Model, key: Key) -> Reader:
-    return scheme_of(model.config).reader(model, key)
-
-
-def new_identifier(key: Key, expect: str | None = None, known: Sequence[str] | KnownIds = ()) -> Identifier:
-    ids = known if expect is None else [expect]
-    if isinstance(ids, KnownIds):
-        return Identifier(key, ids)
-    return Identifier(key, KnownIds(Code(key), [parse_id(each) for each in ids]) if ids else None)
+def detect_pictures(pictures: Iterable[Picture], model: Model, key: Key, expect: Expected = None) -> Detection:
+    """`detect` with `scan_all` and no ledger, on pictures in memory."""
+    return scan_pictures(pictures, model, Identifier(Search.of(key, expect)))
 
 
 def prove_grids(
     grids: np.ndarray, model: Model, key: Key, expect: str | None = None, limit: float = FALSE_ALARM_LIMIT
 ) -> tuple[str | None, float]:
     """The ID that grids prove as they are, and by how many standard deviations a bit stands clear of the noise."""
-    soft = new_reader(model, key).read(grids, Correction()).soft.sum(0)
-    proof = Identifier(key, KnownIds(Code(key), [expect]) if expect else None, limit).test(soft)
+    soft = scheme_of(model.config).reader(model, [key]).read(grids, Correction()).soft.sum(0)
+    proof = Identifier(Search.of(key, expect), limit).test(soft)
     if proof is None:
         return None, 0.0
-    margins = soft * signs(proof.word)
+    margins = soft[0, :WORD_BITS] * signs(proof.word)
     return proof.id, float(margins.mean() / margins.std())
 
 
-def glance(path: Path, track: int, reader: Reader, identifier: Identifier) -> Detection | None:
-    """The ID, if a few frames spread over the file all plainly carry the same one."""
+def new_scan(model: Model, identifier: Identifier) -> Scan:
+    return Scan(scheme_of(model.config).reader(model, identifier.search.keys), identifier)
+
+
+def scan_pictures(pictures: Iterable[Picture], model: Model, identifier: Identifier) -> Detection:
+    scan = new_scan(model, identifier)
+    for picture in pictures:
+        scan.add(picture)
+    scan.finish()
+    return conclude(scan)[0]
+
+
+def conclude(scan: Scan) -> tuple[Detection, Proof | None]:
+    """The answer is the ID that covers most frames, among the expected ones if there are any."""
+    found, search = scan.segments(), scan.identifier.search
+    segments = tuple(sorted((segment for each in found.values() for segment in each), key=lambda s: s.start))
+    ranked = sorted(found, key=lambda proof: -sum(s.end - s.start for s in found[proof]))
+    proof = next((proof for proof in ranked if not search.expected or proof.id in search.expected), None)
+    shown = proof or next(iter(ranked), None)
+    word = word_text(scan.word(found[shown], shown.key) if shown else scan.word((), None))
+    if proof is None:
+        return Detection(False, None, 1.0 if found else scan.identifier.closest, word, segments), None
+    return _found(proof, word, search, segments), proof
+
+
+def traced(detection: Detection, search: Search) -> Detection:
+    """With the ledgers' rows. Two keys may share an ID, so each is looked up under the key that read it."""
+    places: list[Detection | Segment] = [detection, *detection.segments]
+    names = dict.fromkeys((p.id, p.key_fingerprint) for p in places if p.id and p.key_fingerprint)
+    rows = [search.ledgers.originals([name], search.keys[search.places[key]]).get(name, []) for name, key in names]
+    original = rows[0][0] if detection.found and rows[0] else None
+    return replace(detection, original=original, originals=tuple(row for each in rows for row in each))
+
+
+def damage_text(causes: Sequence[str]) -> str | None:
+    first, *others = dict.fromkeys(causes) or [None]
+    return f"{first} (and {len(others)} more)" if others else first
+
+
+def _found(proof: Proof, word: str, search: Search, segments: tuple[Segment, ...] = ()) -> Detection:
+    fingerprint = search.keys[proof.key].fingerprint
+    return Detection(True, proof.id, proof.false_alarm, word, segments, key_fingerprint=fingerprint)
+
+
+def _glance(path: Path, track: int, model: Model, identifier: Identifier) -> Detection | None:
+    """The answer, if a few frames spread over the file are sound and all plainly carry the same one ID."""
     try:
         grids = sample_grids(path, _GLANCE_PLACES, track)
     except DamagedMediaError:
         return None
-    soft = reader.read(grids, Correction()).soft
+    search = identifier.search
+    soft = scheme_of(model.config).reader(model, search.keys).read(grids, Correction()).soft
     proof = identifier.test(soft.sum(0), part=True)
-    if proof is None or proof.agreement(soft).min() < _SURE_AGREEMENT:
+    if proof is None or len(identifier.proofs) > 1 or proof.agreement(soft).min() < PLAIN:
         return None
-    return Detection(True, proof.id, proof.false_alarm, word_text(soft.sum(0) > 0))
+    if search.expected and proof.id not in search.expected:
+        return None
+    return _found(proof, word_text(soft.sum(0)[proof.key, :WORD_BITS] > 0), search)
 
 
-def scan_pictures(
-    pictures: Iterable[Picture], reader: Reader, identifier: Identifier, expect: str | None = None
-) -> Detection:
-    scan, damage = Scan(reader, identifier), list[str]()
-    for picture in until_damage(pictures, damage):
-        scan.add(picture)
-    scan.finish()
-    return replace(conclude(scan, expect), damage=next(iter(damage), None))
-
-
-def until_damage(pictures: Iterable[Picture], damage: list[str]) -> Iterator[Picture]:
-    """A damaged copy is still worth tracing: yield what can be read, and add the reason for stopping to `damage`."""
-    picture = None
-    try:
-        for picture in pictures:
-            yield picture
-    except DamagedMediaError as error:
-        if picture is None:
-            raise
-        damage.append(str(error))
-
-
-def detect_pictures(pictures: Iterable[Picture], model: Model, key: Key, expect: str | None = None) -> Detection:
-    """`detect` with `scan_all`, on pictures in memory."""
-    return scan_pictures(pictures, new_reader(model, key), new_identifier(key, expect), expect)
-
-
-def conclude(scan: Scan, expect: str | None = None) -> Detection:
-    segments, soft = scan.segments()
-    frames: Counter[str] = Counter()
-    for segment in segments:
-        frames[segment.id] += segment.end - segment.start
-    video_id = expect or max(frames, key=frames.__getitem__, default=next(iter(scan.identifier.proofs), None))
-    proof = scan.identifier.proofs.get(video_id or "")
-    if proof is None:
-        closest = 1.0 if segments else scan.identifier.closest
-        return Detection(False, None, closest, word_text(soft > 0), tuple(segments))
-    return Detection(True, proof.id, proof.false_alarm, word_text(soft > 0), tuple(segments))
+def _scan_tracks(path: Path, tracks: Sequence[int], model: Model, identifier: Identifier) -> Detection:
+    detections, damage = [], list[str]()
+    for track in tracks:
+        try:
+            detections.append(scan_pictures(read_pictures(path, track, damage), model, identifier))
+        except DamagedMediaError as error:
+            if track == tracks[-1] and not detections:
+                raise
+            damage.append(str(error))
+    best = min(detections, key=lambda detection: (not detection.found, detection.false_alarm))
+    segments = tuple(dict.fromkeys(segment for detection in detections for segment in detection.segments))
+    return replace(best, segments=segments, damage=damage_text(damage))

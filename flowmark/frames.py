@@ -6,14 +6,17 @@ from typing import Any
 import av
 import numpy as np
 
-from flowmark.detection import Detection, detect_pictures
+from flowmark.detection import Detection, scan_pictures, traced
 from flowmark.errors import InputError
 from flowmark.format.payload import parse_id
 from flowmark.keys import KeySource, resolve_key
+from flowmark.ledger import LedgerSource
 from flowmark.marking.marker import Marker, check_strength
 from flowmark.media import planes
 from flowmark.media.picture import Picture
 from flowmark.model.runtime import ModelSource, load_model
+from flowmark.reading.identify import Identifier
+from flowmark.reading.search import Expected, Search
 from flowmark.verification import Verification, verify_pictures
 
 Frames = Any
@@ -39,13 +42,14 @@ class Watermarker:
             target[...] = samples if array.dtype == np.uint8 else samples / 65535
         return marked if isinstance(frames, np.ndarray) else frames.new_tensor(marked)
 
-    def detect(self, frames: Frames, *, expect: str | None = None) -> Detection:
-        return detect_pictures(_pictures(_as_array(frames)), self._model, self._key, expect and parse_id(expect))
+    def detect(self, frames: Frames, *, expect: Expected = None, ledger: LedgerSource = None) -> Detection:
+        search = Search.of(self._key, expect, ledger=ledger)
+        return traced(scan_pictures(_pictures(_as_array(frames)), self._model, Identifier(search)), search)
 
-    def verify(self, frames: Frames, *, expect: str | None = None, original_frames: int | None = None) -> Verification:
+    def verify(self, frames: Frames, *, expect: Expected = None, original_frames: int | None = None) -> Verification:
         """Times in the result assume 24 frames a second."""
         pictures = _pictures(_as_array(frames))
-        return verify_pictures(pictures, self._model, self._key, expect and parse_id(expect), original_frames)
+        return verify_pictures(pictures, self._model, self._key, expect, original_frames)
 
 
 def _as_array(frames: Frames) -> np.ndarray:

@@ -1,31 +1,21 @@
 """`verify`: whether a marked video is as it was, and if not, how it was re-cut."""
 
-import os
-from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import numpy as np
-
-from flowmark.detection import conclude, new_identifier, new_reader, until_damage
 from flowmark.errors import InputError
-from flowmark.format.frame_index import IndexCode
-from flowmark.format.payload import KnownIds, parse_id
-from flowmark.keys import Key, KeySource, resolve_key
+from flowmark.keys import Key, KeySources
+from flowmark.ledger import LedgerSource, Row
+from flowmark.ledger.tracing import original_frames as recorded_frames
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.reading.scan import Scan, Segment
-from flowmark.schemes import scheme_of
-from flowmark.timeline.anchors import Anchors, find_anchors
-from flowmark.timeline.chips import ChipReader, FrameNotes
+from flowmark.reading.search import Expected, Known, Search
+from flowmark.storage.files import FileName, fetched
 from flowmark.timeline.edits import Edit
-from flowmark.timeline.sequence import SequenceDecoder, log_odds
-from flowmark.timeline.verdict import Stretch, judge
+from flowmark.timeline.order import Order, read_order
+from flowmark.timeline.verdict import Stretch, Timeline, judge
 
-_ABSENT_AGREEMENT = 3.0
-_EDGE_REACH = 12
 FrameCount = int | Callable[[str], int | None] | None
 """The original's number of frames, or a way to look it up by the ID found."""
 
@@ -33,7 +23,7 @@ FrameCount = int | Callable[[str], int | None] | None
 @dataclass(frozen=True)
 class Verification:
     verdict: str
-    """intact, edited, undetermined or unmarked."""
+    """intact, edited, undetermined or unmarked. A file that was read only in part is never intact or unmarked."""
     id: str | None
     indices: list[int | None]
     """Each frame's place in the original; None where it is foreign or unreadable."""
@@ -42,65 +32,66 @@ class Verification:
     granularity: int | None = None
     """Outside the edits, every stretch of this many frames is confirmed to be in its place."""
     original_frames: int | None = None
-    """As given. Without it, nothing shows whether the end was trimmed."""
+    """As given or recorded. Without it, nothing shows whether the end was trimmed."""
     false_alarm: float = 1.0
     seconds: float = 0.0
     damage: str | None = None
+    key_fingerprint: str | None = None
+    original: Row | None = None
+    originals: tuple[Row, ...] = ()
 
 
 def verify(
-    path: str | os.PathLike[str],
+    path: FileName,
     *,
-    expect: str | None = None,
-    known: Sequence[str] | KnownIds = (),
+    expect: Expected = None,
+    known: Known = (),
     original_frames: FrameCount = None,
-    key: KeySource = None,
+    key: KeySources = None,
+    ledger: LedgerSource = None,
     model: ModelSource = None,
 ) -> Verification:
     """Compare the order of a video's frames with the order in which they were marked.
 
-    `expect` and `known` are as for `detect`. With `original_frames`, a trimmed end shows too.
+    The search is as for `detect`. With `original_frames`, or a ledger's row, a trimmed end shows too.
     """
-    path, expect = Path(path), expect if expect is None else parse_id(expect)
-    if is_still(path):
-        raise InputError(f"{path.name} is a still, which has no frames to put in order. Use detect.")
     if isinstance(original_frames, int) and original_frames < 1:
         raise InputError(f"The original's frame count must be 1 or more, not {original_frames}.")
-    return verify_pictures(read_pictures(path), load_model(model), resolve_key(key), expect, original_frames, known)
+    with fetched(path) as local:
+        if is_still(local):
+            raise InputError(f"{local.name} is a still, which has no frames to put in order. Use detect.")
+        search, damage = Search.of(key, expect, known, ledger), list[str]()
+        order = read_order(read_pictures(local, damage=damage), load_model(model), search, damage)
+    return _judged(order, original_frames)
 
 
 def verify_pictures(
-    pictures: Iterable[Picture],
-    model: Model,
-    key: Key,
-    expect: str | None = None,
-    original_frames: FrameCount = None,
-    known: Sequence[str] | KnownIds = (),
+    pictures: Iterable[Picture], model: Model, key: Key, expect: Expected = None, original_frames: FrameCount = None
 ) -> Verification:
-    reader = new_reader(model, key)
-    scan, damage = Scan(reader, new_identifier(key, expect, known)), list[str]()
-    notes, seconds = _read(until_damage(pictures, damage), scan, scheme_of(model.config).chip_reader(reader))
-    detection = conclude(scan, expect)
-    unmarked = Verification(
-        "unmarked", None, [None] * scan.frames, seconds=seconds[-1], damage=next(iter(damage), None)
+    return _judged(read_order(pictures, model, Search.of(key, expect)), original_frames)
+
+
+def _judged(order: Order, original_frames: FrameCount) -> Verification:
+    detection, seconds = order.detection, order.seconds
+    nothing = Verification(
+        "undetermined" if detection.damage else "unmarked",
+        None,
+        [None] * len(order.damaged),
+        seconds=seconds[-1],
+        damage=detection.damage,
+        originals=detection.originals,
     )
     if detection.id is None:
-        return unmarked
-
+        return nothing
     if callable(original_frames):
         original_frames = original_frames(detection.id)
-    code = IndexCode(key)
-    anchors = {
-        video_id: find_anchors(SequenceDecoder(code, proof.word, notes.chips, notes.novelty), notes)
-        for video_id, proof in scan.identifier.proofs.items()
-    }
-    own = anchors.pop(detection.id)
-    spliced = [s for s in detection.segments if scan.agreement(detection.id, s) < _ABSENT_AGREEMENT]
-    splices = [_splice(segment, own, anchors[segment.id]) for segment in spliced if segment.id != detection.id]
-    timeline = judge(own, notes, splices, original_frames)
+    original_frames = original_frames or recorded_frames([r for r in detection.originals if r.id == detection.id])
+    timeline = judge(order.anchors, order.notes, order.splices, original_frames)
+    if detection.damage:
+        timeline = _allowing_for_damage(timeline, order)
     return replace(
-        unmarked,
-        verdict="undetermined" if damage and timeline.verdict == "intact" else timeline.verdict,
+        nothing,
+        verdict=timeline.verdict,
         id=detection.id,
         indices=timeline.indices,
         edits=[replace(e, start_seconds=seconds[e.start], end_seconds=seconds[e.end]) for e in timeline.edits],
@@ -110,36 +101,19 @@ def verify_pictures(
         granularity=timeline.granularity,
         original_frames=original_frames,
         false_alarm=detection.false_alarm,
+        key_fingerprint=detection.key_fingerprint,
+        original=detection.original,
     )
 
 
-def _read(pictures: Iterable[Picture], scan: Scan, chip_reader: ChipReader) -> tuple[FrameNotes, Sequence[float]]:
-    """One pass for both the ID and the index. The times end with that at which the last frame ends."""
-    seconds = array("d")
-    waiting: list[np.ndarray] = []
-
-    def pass_on() -> None:
-        for frame, grid in enumerate(waiting, scan.frames - len(waiting)):
-            chip_reader.add(grid, scan.correction(frame))
-        waiting.clear()
-
-    for picture in pictures:
-        seconds.append(picture.seconds)
-        waiting.append(picture.grid())
-        if scan.add(picture, waiting[-1]):
-            pass_on()
-    scan.finish()
-    pass_on()
-    seconds.append(scan.seconds)
-    return chip_reader.finish(), seconds
-
-
-def _splice(segment: Segment, own: Anchors, other: Anchors) -> Edit:
-    """A segment's edges are only as fine as the scan's samples. Move each to where the two videos' indices say."""
-    first, last = max(segment.start - _EDGE_REACH, 0), min(segment.end + _EDGE_REACH, len(own.indices))
-    favour = log_odds(other.agreement[first:last]) - log_odds(own.agreement[first:last]) - 0.5
-    favour[segment.start - first : segment.end - first] += 1
-    totals = np.concatenate([[0], np.cumsum(favour)])
-    middle = (segment.start + segment.end) // 2 - first
-    start, end = first + int(totals[: middle + 1].argmin()), first + middle + 1 + int(totals[middle + 1 :].argmax())
-    return Edit("splice", start, end, added=end - start, id=segment.id)
+def _allowing_for_damage(timeline: Timeline, order: Order) -> Timeline:
+    """Frames that a decoder lost or guessed are no edit."""
+    edits, stretches = [], list(timeline.undetermined)
+    for edit in timeline.edits:
+        at_an_end = edit.kind in ("trim_start", "trim_end")
+        if edit.kind == "splice" or not (at_an_end or order.damaged[max(edit.start - 1, 0) : edit.end + 1].any()):
+            edits.append(edit)
+        elif edit.end > edit.start:
+            stretches.append(Stretch(edit.start, edit.end, False))
+    stretches.sort(key=lambda stretch: stretch.start)
+    return replace(timeline, verdict="edited" if edits else "undetermined", edits=edits, undetermined=stretches)

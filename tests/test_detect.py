@@ -5,15 +5,18 @@ import numpy as np
 import pytest
 
 import flowmark
-from flowmark.detection import detect_pictures, new_reader
+from flowmark.detection import detect_pictures
 from flowmark.evaluation.protocol import VIDEO, Distortion, brightness, crop, hue, perspective, rotate
 from flowmark.format.payload import Code, signs
+from flowmark.ledger import Ledgers
 from flowmark.media.picture import Picture
 from flowmark.media.round_trip import round_trip
-from flowmark.reading.reader import Correction
+from flowmark.reading.reader import Correction, KeyedReader
+from flowmark.reports.summaries import describe_detection
 from tests.footage import frames_of, write_video
 
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
+OTHER_KEYS = [flowmark.Key(bytes([n] * 32)) for n in range(9)]
 SURVIVED = ("flip", "rotate 10", "rotate 90", "resize 0.55", "crop 0.55", "perspective 0.5", "letterbox", "square crop")
 SURVIVED += ("brightness 0.5", "hue 0.25", "logo and captions", "h264 crf 23")
 
@@ -98,10 +101,57 @@ def test_a_truncated_copy_is_traced_and_reported_as_damaged(marked, key, tmp_pat
     assert "truncated" in detection.damage
 
 
+def test_reading_goes_on_past_damage_and_a_part_read_file_is_never_called_unmarked(marked, key, tmp_path):
+    whole = write_video(tmp_path / "whole.ts", frames_of(marked, size=(640, 360)), preset="ultrafast", qp="4", g="8")
+    data, place = whole.read_bytes(), 188 * 40
+    (damaged := tmp_path / "damaged.ts").write_bytes(data[:place] + data[place + 188 :])
+    detection = flowmark.detect(damaged, key=key)
+    assert (detection.id, detection.segments[-1].end) == (ID, 48)
+    assert "damaged.ts" in detection.damage
+    verification = flowmark.verify(damaged, key=key)
+    assert (verification.verdict, verification.indices[-1]) == ("undetermined", 47)
+
+    (short := tmp_path / "short.ts").write_bytes(damaged.read_bytes()[: 188 * (len(data) // 188 // 12)])
+    assert describe_detection(flowmark.detect(short, key=OTHER_KEYS[0])).startswith("undetermined: the file was read")
+    assert flowmark.verify(short, key=OTHER_KEYS[0]).verdict == "undetermined"
+
+
+@pytest.mark.parametrize("edit", [(), (partial(rotate, 7), partial(crop, 0.7))], ids=["plain", "turned"])
+def test_the_matching_key_is_found_among_ten(edit, marked, key, tmp_path):
+    frames = Distortion("", "", edits=edit).apply(frames_of(marked, 12), np.random.default_rng(0))
+    copy, keys = write_video(tmp_path / "copy.mp4", frames), [*OTHER_KEYS[:6], key, *OTHER_KEYS[6:]]
+    detection = flowmark.detect(copy, expect=[OTHER_ID, ID], key=keys)
+    assert (detection.id, detection.key_fingerprint) == (ID, key.fingerprint)
+    assert flowmark.verify(copy, key=keys).indices[:8] == list(range(8))
+
+
+def test_each_keys_mark_is_traced_to_its_own_row(source, key, tmp_path):
+    """One lies on top of the other, with the same ID, and each is in a ledger of its own."""
+    short, first, second = write_video(tmp_path / "a.mp4", frames_of(source, 8)), tmp_path / "b.mp4", tmp_path / "c.mp4"
+    keys, ledgers = [key, OTHER_KEYS[0]], [tmp_path / "one", tmp_path / "two"]
+    flowmark.embed(short, first, id=ID, key=keys[0], labels={"recipient": "Ann"}, ledger=ledgers[0])
+    flowmark.embed(first, second, id=ID, key=keys[1], labels={"recipient": "Bo"}, ledger=ledgers[1])
+    assert flowmark.detect(first, key=keys, ledger=ledgers).original.labels == {"recipient": "Ann"}
+    both = flowmark.detect(second, key=keys, ledger=ledgers)
+    assert {segment.key_fingerprint for segment in both.segments} == {each.fingerprint for each in keys}
+    assert {row.labels["recipient"] for row in both.originals} == {"Ann", "Bo"}
+
+
+def test_the_default_ledger_names_the_original_and_its_ids_are_not_read_for_a_plain_mark(
+    source, key, tmp_path, monkeypatch
+):
+    short, copy = write_video(tmp_path / "a.mp4", frames_of(source, 4)), tmp_path / "b.mp4"
+    flowmark.embed(short, copy, key=key, labels={"recipient": "Ann"})
+    assert flowmark.detect(copy, key=key, ledger=False).original is None
+    monkeypatch.delattr(Ledgers, "known_ids")
+    original = flowmark.detect(copy, key=key).original
+    assert (original.source, original.labels) == (str(short), {"recipient": "Ann"})
+
+
 def test_pooling_reads_a_heavily_compressed_copy_better_than_the_plain_sum(marked, key, model):
     frames = round_trip(frames_of(marked), "h264", 36).frames[::3]
-    grids, reader = np.stack([Picture.from_frame(frame).grid() for frame in frames]), new_reader(model, key)
+    grids, reader = np.stack([Picture.from_frame(frame).grid() for frame in frames]), KeyedReader(model, [key])
     plain = reader.read(grids, Correction())
     pooled = reader.pool(plain, grids, np.arange(len(grids)) == 0)
-    before, after = (reading.soft.sum(0) * signs(Code(key).word(ID)) for reading in (plain, pooled))
+    before, after = (reading.soft.sum(0)[0, :112] * signs(Code(key).word(ID)) for reading in (plain, pooled))
     assert after.mean() / after.std() > 1.05 * before.mean() / before.std()

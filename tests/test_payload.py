@@ -10,11 +10,16 @@ from flowmark.format.frame_index import INDEX_PERIOD, IndexCode
 from flowmark.format.payload import WORD_BITS, Code, KnownIds, false_alarm, parse_id, signs
 from flowmark.keys import Key
 from flowmark.reading.identify import Identifier
+from flowmark.reading.search import Search
 
 KEY = Key(bytes(range(32)))
 CODE = Code(KEY)
 ids = st.binary(min_size=8, max_size=8).map(bytes.hex)
 seeds = st.integers(0, 2**32)
+
+
+def prove(soft, known=()):
+    return Identifier(Search.of(KEY, known=known)).test(soft[None])
 
 
 @pytest.mark.parametrize(
@@ -34,36 +39,36 @@ def test_a_bad_id_is_refused_with_its_cause(typed, cause):
 @given(ids, seeds)
 def test_an_id_is_recovered_through_noise(video_id, seed):
     soft = 2.2 * signs(CODE.word(video_id)) + np.random.default_rng(seed).normal(size=WORD_BITS)
-    assert Identifier(KEY).test(soft).id == video_id
+    assert prove(soft).id == video_id
 
 
 @given(ids, seeds, st.floats(0, 2))
 def test_a_faint_word_gives_its_own_id_or_none(video_id, seed, margin):
     soft = margin * signs(CODE.word(video_id)) + np.random.default_rng(seed).normal(size=WORD_BITS)
-    proof = Identifier(KEY).test(soft)
+    proof = prove(soft)
     assert proof is None or proof.id == video_id
 
 
 @given(ids, ids, seeds)
 def test_an_even_mix_of_two_words_gives_no_third_id(first, second, seed):
     noise = np.random.default_rng(seed).normal(size=WORD_BITS)
-    proof = Identifier(KEY).test(9 * (signs(CODE.word(first)) + signs(CODE.word(second))) + noise)
+    proof = prove(9 * (signs(CODE.word(first)) + signs(CODE.word(second))) + noise)
     assert proof is None or proof.id in (first, second)
 
 
 @pytest.mark.parametrize("digits", [16, 28])
 def test_an_id_one_bit_away_is_not_confirmed(digits):
     present, expected = f"{2:0{digits}x}", f"{3:0{digits}x}"
-    identifier = Identifier(KEY, KnownIds(CODE, [expected]))
-    assert identifier.test(signs(CODE.word(present)), blind=False) is None
-    assert identifier.test(signs(CODE.word(expected)), blind=False).id == expected
+    identifier = Identifier(Search.of(KEY, expected))
+    assert identifier.test_posed(signs(CODE.word(present))[None], 1) is None
+    assert identifier.test_posed(signs(CODE.word(expected))[None], 1).id == expected
 
 
 def test_a_known_id_needs_less_evidence_than_a_blind_one():
     many = [f"{n:016x}" for n in range(1000)] + ["f" * 28]
     soft = 1.1 * signs(CODE.word(many[77])) + np.random.default_rng(1).normal(size=WORD_BITS)
-    assert Identifier(KEY).test(soft) is None
-    assert Identifier(KEY, KnownIds(CODE, many)).test(soft).id == many[77]
+    assert prove(soft) is None
+    assert prove(soft, many).id == many[77]
 
 
 def test_false_alarm_equals_counting_every_word():
@@ -83,14 +88,28 @@ def test_a_key_given_as_an_id_is_not_echoed(form):
 
 def test_no_evidence_proves_nothing():
     assert false_alarm(np.zeros(WORD_BITS), CODE.word("0" * 16)) == 1
-    assert Identifier(KEY).test(np.zeros(WORD_BITS)) is None
+    assert prove(np.zeros(WORD_BITS)) is None
 
 
 def test_repeated_tests_share_one_budget():
-    identifier, soft = Identifier(KEY, limit=1e-14), signs(CODE.word("1" * 16))
+    identifier, soft = Identifier(Search.of(KEY)), signs(CODE.word("1" * 16))
     soft[0] *= 1.01
-    bounds = [identifier._prove(soft, "blind", "1" * 16, 2.0**64).false_alarm for _ in range(3)]
+    bounds = [identifier.test(soft[None]).false_alarm for _ in range(3)]
     assert bounds == pytest.approx([2.0**-48 * n * (n + 1) / 0.3 for n in (1, 2, 3)])
+
+
+def test_every_key_tried_counts_against_the_bound():
+    keys, soft = [KEY, Key(bytes(32))], signs(CODE.word("1" * 16))
+    one, two = (Identifier(Search.of(keys[:n])).test(np.stack([soft] * n)) for n in (1, 2))
+    assert (two.id, two.key, two.false_alarm) == (one.id, 0, pytest.approx(2 * one.false_alarm))
+
+
+@given(seeds)
+def test_a_long_list_gives_up_its_best_fit(seed):
+    rng = np.random.default_rng(seed)
+    many = [rng.bytes(8).hex() for _ in range(2000)]
+    soft = 0.9 * signs(CODE.word(many[seed % 2000])) + rng.normal(size=WORD_BITS)
+    assert KnownIds(CODE, many).best_fit(soft) == many[seed % 2000]
 
 
 def test_the_first_sixteen_chips_are_a_permutation_of_the_index():

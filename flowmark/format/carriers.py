@@ -4,6 +4,7 @@
 word or the pilot; in quadrature, a chip of the frame index. docs/format.md is the specification.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,12 +65,16 @@ def synthesise(coefficients: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Carriers:
     phasors: np.ndarray
-    """[ring, slot] complex numbers of modulus 1."""
+    """[ring, slot] complex numbers of modulus 1; or [key, ring, slot], to read under several keys at once."""
 
     @classmethod
     def of(cls, key: Key) -> "Carriers":
         turns = np.frombuffer(key.stream("phases", 2 * RINGS * SLOTS), ">u2") / 65536
         return cls(np.exp(2j * np.pi * turns).astype(np.complex64).reshape(RINGS, SLOTS))
+
+    @classmethod
+    def stacked(cls, keys: Sequence[Key]) -> "Carriers":
+        return cls(np.stack([cls.of(key).phasors for key in keys]))
 
     def modulate(self, values: np.ndarray) -> np.ndarray:
         """The tile that carries complex `values` [..., ring, slot]."""

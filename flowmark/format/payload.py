@@ -21,6 +21,7 @@ ID_DIGITS = ID_BITS // 4
 LONG_ID_DIGITS = WORD_BITS // 4
 FALSE_ALARM_LIMIT = 1e-6
 _WEIGHT_STEPS = 32
+_SHORTLIST_MISSES = 6
 _CHECK_BYTES = (WORD_BITS - ID_BITS) // 8
 _BYTE_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 
@@ -84,6 +85,7 @@ class Code:
     """The keyed map from IDs to words, and its soft-decision decoder."""
 
     def __init__(self, key: Key) -> None:
+        self.key_fingerprint = key.fingerprint
         # The last row of each matrix is an offset, so that the all-zero ID has a random word too.
         self._matrices = {
             digits: key.bits(label, (4 * digits + 1) * WORD_BITS).reshape(-1, WORD_BITS)
@@ -152,9 +154,19 @@ class KnownIds:
     """IDs that a file may carry. Testing a few needs far less evidence than searching all 2^64."""
 
     def __init__(self, code: Code, ids: Sequence[str]) -> None:
-        self.ids = ids
-        self._columns = np.ascontiguousarray(code.packed_words(ids).T)
+        self.key_fingerprint, self.ids = code.key_fingerprint, ids
+        self._halves = _as_halves(code.packed_words(ids))
 
     def best_fit(self, soft: np.ndarray) -> str:
-        tables = _byte_tables((_weights(soft) * np.sign(soft)).astype(np.int16)[:, None])[..., 0]
-        return self.ids[int(np.argmax(sum(t.take(c) for t, c in zip(tables, self._columns, strict=True))))]
+        """Counting misses among the surer half of the bits first keeps a million IDs to a few milliseconds."""
+        magnitudes = np.abs(soft)
+        hard, surer = _as_halves(np.packbits([soft > 0, magnitudes >= np.median(magnitudes)], axis=1)).T
+        misses = sum(np.bitwise_count((half ^ hard[n]) & surer[n]) for n, half in enumerate(self._halves))
+        near = np.flatnonzero(misses <= np.min(misses) + _SHORTLIST_MISSES)
+        words = np.unpackbits(self._halves[:, near].T.copy().view(np.uint8), axis=1)[:, :WORD_BITS]
+        return self.ids[int(near[np.argmax(words @ (_weights(soft) * np.sign(soft)).astype(np.float32))])]
+
+
+def _as_halves(packed_words: np.ndarray) -> np.ndarray:
+    """[2, words] 64-bit numbers."""
+    return np.pad(packed_words, ((0, 0), (0, 2))).view(np.uint64).T.copy()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowmark.errors import InputError
+from flowmark.extras import pip_line
 from flowmark.model import folder as layout
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -80,7 +81,7 @@ def gpu_problem() -> str | None:
     if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/dxg")):
         return "there is no NVIDIA driver"
     if find_spec("torch") is None:
-        return "torch is not installed: pip install 'flowmark-video[train]'"
+        return f"torch is not installed: {pip_line('train')}"
     import torch
 
     # `cuda.is_available` is true even for a card that this build of torch has no kernels for.

@@ -10,7 +10,7 @@ from functools import cache
 import cv2
 import numpy as np
 
-from flowmark.format.carriers import FREQUENCIES, GRID, PILOT_SLOTS, RADII, RINGS, TILE, WORD_SLOTS, Carriers, repeat
+from flowmark.format.carriers import FREQUENCIES, GRID, PILOT_SLOTS, RADII, RINGS, SLOTS, TILE, Carriers, repeat
 from flowmark.format.carriers import fold as fold_tiles
 from flowmark.model.config import amplitudes
 from flowmark.reading import lattice
@@ -20,9 +20,12 @@ _SYMMETRIES = [np.diag(s)[::o] for o in (1, -1) for s in ((1, 1), (-1, 1), (1, -
 """The flips and quarter turns, which all leave the lattice as it is."""
 _SHIFT_STEPS = 2 * TILE
 _SHORTLIST = 160
+"""Shifts that are scored in full. With several keys it grows only as the root of their number."""
 _INDEPENDENT_SHIFTS = 2000
+_TOP = int(FREQUENCIES.max())
+_WAVES = np.exp(2j * np.pi * np.outer(np.arange(_SHIFT_STEPS), np.arange(-_TOP, _TOP + 1)) / _SHIFT_STEPS).astype("c8")
 _MARGINS = np.array([0.5, 0.8, 1.2, 1.8, 2.7, 4, 6, 9, 14], np.float32)
-_PILOT = np.isin(np.arange(len(PILOT_SLOTS) + len(WORD_SLOTS)), PILOT_SLOTS).astype(np.float32)
+_PILOT = np.isin(np.arange(SLOTS), PILOT_SLOTS).astype(np.float32)
 MAX_POSES = 100_000 * len(_SYMMETRIES) * _SHIFT_STEPS**2
 """More than every linear map, symmetry and shift that one search with a known word can choose among."""
 
@@ -34,6 +37,7 @@ class Fit:
     """For a mark in this pose against no mark..."""
     log_search: float = 0.0
     """...and how much of that the size of the search explains."""
+    key: int = 0
 
     @property
     def merit(self) -> float:
@@ -41,11 +45,21 @@ class Fit:
 
 
 class PoseFinder:
-    """`known` holds each slot's symbol where it is known beforehand and 0 elsewhere; by default, the pilot."""
+    """`known` holds each slot's symbol where it is known beforehand and 0 elsewhere; by default, the pilot.
+
+    Given stacked carriers, and for each a row of `known` or one for all, it looks for whichever of them fits best.
+    """
 
     def __init__(self, carriers: Carriers, spectrum: tuple[float, ...], known: np.ndarray = _PILOT) -> None:
         self._carriers, self._spectrum, self._known = carriers, spectrum, known
         self._weights = amplitudes(spectrum)
+
+    def only(self, key: int) -> "PoseFinder":
+        return PoseFinder(Carriers(self._carriers.phasors[key]), self._spectrum, self._known_rows[key])
+
+    @property
+    def _known_rows(self) -> np.ndarray:
+        return np.broadcast_to(self._known, (len(self._carriers.phasors), SLOTS))
 
     def slots(self, evidence: np.ndarray, shift: np.ndarray) -> np.ndarray:
         """The complex reading of each slot in straightened maps."""
@@ -56,10 +70,11 @@ class PoseFinder:
         return self.slots(evidence, shift).real / self._noise(evidence)
 
     def log_odds(self, evidence: np.ndarray, shift: np.ndarray) -> float:
-        return float(self._log_odds(self.margins(evidence, shift)))
+        odds = _log_odds(self.margins(evidence, shift), self._known)
+        return float(odds.max() - np.log(odds.size))
 
     def search(self, evidence: np.ndarray, aspect: float) -> list[Fit]:
-        """The likeliest poses, best first."""
+        """The likeliest poses under stacked carriers, best first."""
         linear_maps = [(np.eye(2), 1), *lattice.candidates(evidence, aspect)]
         fits = [fit for linear, family_size in linear_maps for fit in self._orient(evidence, linear, family_size)]
         return sorted(fits, key=lambda fit: -fit.merit)
@@ -104,23 +119,22 @@ class PoseFinder:
         straight = Pose(homography(linear)).straighten_map(evidence)
         tile = fold_tiles(straight) / self._noise(straight)
         turned = [np.flip(tile.T if s[0, 0] == 0 else tile, _flipped_axes(s)) for s in _SYMMETRIES]
-        values = self._carriers.demodulate(np.stack(turned)) * self._weights
-
-        spectra = np.zeros((len(turned), _SHIFT_STEPS, _SHIFT_STEPS // 2 + 1), np.complex64)
-        spectra[:, FREQUENCIES[..., 1], FREQUENCIES[..., 0]] = values * self._known
-        matches = np.fft.irfft2(spectra)
-        shortlist = np.argpartition(matches, -_SHORTLIST, axis=None)[-_SHORTLIST:]
-        symmetries, down, across = np.unravel_index(shortlist, matches.shape)
+        values = self._carriers.demodulate(np.stack(turned)[:, None]) * self._weights
+        known, choices = self._known_rows, values.shape[:2]
+        matches = _at_every_shift(values * known[:, None])
+        shortlist = _highest(matches, round(_SHORTLIST * np.sqrt(len(known))))
+        symmetries, keys, down, across = np.unravel_index(shortlist, matches.shape)
         shifts = np.stack([across, down], 1) * (TILE / _SHIFT_STEPS)
-        options = [(symmetries, shifts, family_size * len(turned) * _INDEPENDENT_SHIFTS)]
+        options = [(symmetries, keys, shifts, family_size * len(turned) * _INDEPENDENT_SHIFTS)]
         if family_size == 1:
-            options.append((np.arange(len(turned)), np.zeros((len(turned), 2)), 2 * len(turned)))
+            symmetries, keys = np.indices(choices).reshape(2, -1)
+            options.append((symmetries, keys, np.zeros((len(keys), 2)), 2 * len(turned)))
         fits = []
-        for symmetries, shifts, search_size in options:
-            odds = self._log_odds((values[symmetries] * shift_phasors(shifts)).sum(1).real)
+        for symmetries, keys, shifts, search_size in options:
+            odds = _log_odds((values[symmetries, keys] * shift_phasors(shifts)).sum(1).real, known[keys])
             best = odds.argmax()
             pose = Pose(homography(linear @ _SYMMETRIES[symmetries[best]]), shifts[best])
-            fits.append(Fit(pose, float(odds[best]), float(np.log(search_size))))
+            fits.append(Fit(pose, float(odds[best] - np.log(len(known))), float(np.log(search_size)), int(keys[best])))
         return fits
 
     def _noise(self, evidence: np.ndarray) -> float:
@@ -129,14 +143,30 @@ class PoseFinder:
         power = np.abs(np.fft.rfft2(evidence, norm="ortho")[chosen] * weights) ** 2
         return float(np.sqrt(power.mean() * (GRID // TILE) ** 2 * RINGS / 2)) + 1e-9
 
-    def _log_odds(self, readings: np.ndarray) -> np.ndarray:
-        """Of readings [..., slot] with unit noise, at the margin that suits them best."""
-        scaled = _MARGINS[:, None] * readings[..., None, :].astype(np.float32)
-        either_sign = np.abs(scaled) + np.log1p(np.exp(-2 * np.abs(scaled))) - np.float32(np.log(2))
-        per_slot = np.where(self._known, scaled * self._known, either_sign) - _MARGINS[:, None] ** 2 / 2
-        # Strong bits alone are no mark: with its colours turned round, a mark reads strongly and upside down.
-        pilot = readings @ self._known
-        return np.where(pilot > 0, per_slot.sum(-1).max(-1), pilot)
+
+def _log_odds(readings: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Of readings [..., slot] with unit noise, at the margin that suits them best."""
+    scaled, signs = _MARGINS[:, None] * readings[..., None, :].astype(np.float32), known[..., None, :]
+    either_sign = np.abs(scaled) + np.log1p(np.exp(-2 * np.abs(scaled))) - np.float32(np.log(2))
+    per_slot = np.where(signs, scaled * signs, either_sign) - _MARGINS[:, None] ** 2 / 2
+    # Strong bits alone are no mark: with its colours turned round, a mark reads strongly and upside down.
+    pilot = (readings * known).sum(-1)
+    return np.where(pilot > 0, per_slot.sum(-1).max(-1), pilot)
+
+
+def _at_every_shift(values: np.ndarray) -> np.ndarray:
+    """[..., down, across]: the sum of carriers [..., ring, slot]. They are few, so two products beat an FFT."""
+    spectra = np.zeros((*values.shape[:-2], 2 * _TOP + 1, _TOP), np.complex64)
+    spectra[..., FREQUENCIES[..., 1] + _TOP, FREQUENCIES[..., 0] - 1] = values
+    across = _WAVES[:, _TOP + 1 :].conj().view(np.float32)
+    return (_WAVES @ spectra).view(np.float32) @ across.T
+
+
+def _highest(values: np.ndarray, count: int) -> np.ndarray:
+    """Flat places. A sample sets a floor first, which spares partitioning all of them."""
+    sample = values.ravel()[::61]
+    above = np.flatnonzero(values >= np.partition(sample, -count // 10)[-count // 10])
+    return above[np.argsort(values.ravel()[above])[-count:]]
 
 
 def _flipped_axes(symmetry: np.ndarray) -> tuple[int, ...]:

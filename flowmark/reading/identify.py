@@ -1,13 +1,15 @@
 """Which IDs the soft bits prove, keeping count of every test so that the false-alarm bound holds for the whole file."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from flowmark.format.payload import FALSE_ALARM_LIMIT, ID_BITS, Code, KnownIds, false_alarm, signs
-from flowmark.keys import Key
+from flowmark.format.payload import FALSE_ALARM_LIMIT, ID_BITS, WORD_BITS, KnownIds, false_alarm, signs
+from flowmark.reading.search import Search
+from flowmark.reading.thresholds import PILOT_SLACK
 
 # Each kind of test gets a share of the budget, so that many unlikely tests do not blunt the few likely ones.
 _SHARES = {"blind": 0.3, "blind, part": 0.1, "known": 0.5, "known, part": 0.1}
@@ -16,49 +18,83 @@ _SHARES = {"blind": 0.3, "blind, part": 0.1, "known": 0.5, "known, part": 0.1}
 @dataclass(frozen=True, eq=False)
 class Proof:
     id: str
+    key: int
+    """Its place among the search's keys."""
     word: np.ndarray
     false_alarm: float
 
     def agreement(self, soft: np.ndarray) -> np.ndarray:
-        """For soft bits [..., 112]: about standard normal where the ID is absent, and up to 10.6 where it is there."""
-        return soft @ signs(self.word) / (np.linalg.norm(soft, axis=-1) + 1e-12)
+        """Of soft bits [..., key, bit] with the word."""
+        bits = soft[..., self.key, :WORD_BITS]
+        return bits @ signs(self.word) / (np.linalg.norm(bits, axis=-1) + 1e-12)
 
 
 class Identifier:
-    """For one file. `limit` is the chance of naming any ID that the file does not carry."""
+    """For one file. `limit` is the chance of naming any ID that the file does not carry, under any of the keys."""
 
-    def __init__(self, key: Key, known: KnownIds | None = None, limit: float = FALSE_ALARM_LIMIT) -> None:
-        self.code, self.known, self._limit = Code(key), known, limit
-        self.proofs: dict[str, Proof] = {}
+    def __init__(self, search: Search, limit: float = FALSE_ALARM_LIMIT) -> None:
+        self.search, self._limit = search, limit
         self.closest = 1.0
         """The smallest bound reached by any ID, proved or not."""
+        self._proofs: dict[tuple[int, str], Proof] = {}
         self._tests: Counter[str] = Counter()
 
-    def test(self, soft: np.ndarray, *, part: bool = False, poses: float = 1, blind: bool = True) -> Proof | None:
-        """`poses` counts the readings from which `soft` was chosen for its fit to a known word."""
-        suffix = ", part" if part else ""
-        guesses = [("known" + suffix, self.known.best_fit(soft), len(self.known.ids) * poses)] if self.known else []
-        if blind:
-            guesses.append(("blind" + suffix, self.code.decode(soft), 2.0**ID_BITS))
-        proofs = [self._prove(soft, *guess) for guess in guesses]
-        best = min(proofs, key=lambda proof: proof.false_alarm)
-        self.closest = min(self.closest, best.false_alarm)
-        if best.false_alarm >= self._limit:
-            return None
-        if best.id not in self.proofs or best.false_alarm < self.proofs[best.id].false_alarm:
-            self.proofs[best.id] = best
-        return best
+    @property
+    def proofs(self) -> list[Proof]:
+        return list(self._proofs.values())
 
-    def _prove(self, soft: np.ndarray, kind: str, video_id: str, rivals: float) -> Proof:
-        self._tests[kind] += 1
-        # The n-th test gets 1 / (n (n + 1)) of its kind's share. These add up to 1 however long the file is.
-        allowance = _SHARES[kind] / (self._tests[kind] * (self._tests[kind] + 1))
-        word = self.code.word(video_id)
-        return Proof(video_id, word, min(false_alarm(soft, word) * rivals / allowance, 1.0))
+    def test(self, soft: np.ndarray, *, part: bool = False) -> Proof | None:
+        """The best ID that soft bits [key, bit] prove. Any others that they prove are kept in `proofs` too."""
+        suffix, search = ", part" if part else "", self.search
+        keys = [key for key in range(len(soft)) if _could_prove(soft[key], 2.0**ID_BITS)]
+        guesses = [(key, search.codes[key].decode(soft[key, :WORD_BITS]), 2.0**ID_BITS * len(keys)) for key in keys]
+        proofs = self._prove(soft, "blind" + suffix, guesses)
+        lists = search.named if proofs and len(proofs) == len(keys) else search.lists
+        proofs += self._prove(soft, "known" + suffix, self._best_fits(soft, lists, 1))
+        return min(proofs, key=lambda proof: proof.false_alarm, default=None)
+
+    def test_posed(self, soft: np.ndarray, poses: float) -> Proof | None:
+        """For soft bits that were chosen among `poses` readings for their fit to a known word."""
+        proofs = self._prove(soft, "known", self._best_fits(soft, self.search.lists, poses))
+        return min(proofs, key=lambda proof: proof.false_alarm, default=None)
+
+    def _best_fits(self, soft: np.ndarray, lists: Sequence[KnownIds], poses: float) -> list[tuple[int, str, float]]:
+        """Each list has an equal part of the test's allowance, so that a long one does not blunt a short one."""
+        keys = [self.search.places[known.key_fingerprint] for known in lists]
+        return [
+            (key, known.best_fit(soft[key, :WORD_BITS]), len(known.ids) * len(lists) * poses)
+            for key, known in zip(keys, lists, strict=True)
+            if self.search.expected or _could_prove(soft[key], len(known.ids))
+        ]
+
+    def _prove(self, soft: np.ndarray, kind: str, guesses: Sequence[tuple[int, str, float]]) -> list[Proof]:
+        """A guess is a key, an ID, and the number of rivals that could have been guessed in its place."""
+        self._tests[kind] += bool(guesses)
+        proofs = []
+        for key, video_id, rivals in guesses:
+            # The n-th test gets 1 / (n (n + 1)) of its kind's share. These add up to 1 however long the file is.
+            allowance = _SHARES[kind] / (self._tests[kind] * (self._tests[kind] + 1))
+            word = self.search.codes[key].word(video_id)
+            bound = false_alarm(soft[key, :WORD_BITS], word) * rivals / allowance
+            self.closest = min(self.closest, bound)
+            if bound < self._limit:
+                proofs.append(proof := Proof(video_id, key, word, bound))
+                if bound <= self._proofs.get((key, video_id), proof).false_alarm:
+                    self._proofs[key, video_id] = proof
+        return proofs
+
+
+def _could_prove(soft: np.ndarray, rivals: float) -> bool:
+    """Whether the pilot leaves a chance of a proof. It says nothing of the word, so asking costs none of the bound."""
+    pilot = soft[WORD_BITS:]
+    if not len(pilot):
+        return True
+    needed = math.sqrt(2 * math.log(rivals / FALSE_ALARM_LIMIT) * len(pilot) / WORD_BITS)
+    return bool(pilot.sum() >= (needed - PILOT_SLACK) * np.sqrt(np.mean(soft**2) * len(pilot)))
 
 
 def attribute(soft: np.ndarray, proofs: Sequence[Proof]) -> np.ndarray:
-    """For each sample [N, 112], the position in `proofs` of the ID it carries, or -1; changing sides has a price."""
+    """For each sample [N, key, bit], the place in `proofs` of its ID, or -1. Changing sides has a price."""
     if not proofs or not len(soft):
         return np.full(len(soft), -1)
     agreements = np.stack([proof.agreement(soft) for proof in proofs], 1)

@@ -1,12 +1,12 @@
 """Soft bits from grids, under a known or a recovered change of geometry and colour."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from flowmark.format.carriers import WORD_SLOTS, Carriers, slot_symbols
+from flowmark.format.carriers import PILOT_SLOTS, WORD_SLOTS, Carriers, slot_symbols
 from flowmark.format.patterns import message_cover
 from flowmark.format.payload import WORD_BITS, signs
 from flowmark.keys import Key
@@ -20,6 +20,8 @@ _PROBE_FRAMES = 4
 _DECISIVE_MERIT = 25.0
 _FAINT_RANGE = 70.0
 _ZOOMED_OUT = Pose(homography(2 * np.eye(2)))
+_SOFT_SLOTS = np.concatenate([WORD_SLOTS, PILOT_SLOTS])
+Words = Sequence[tuple[Key, np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +49,7 @@ class Correction:
 class Reading:
     correction: Correction
     soft: np.ndarray
-    """[N, 112]: positive for a 1."""
-    chips: np.ndarray
-    """[N, index chips], still under their cover."""
+    """[N, key, bit]: the word's 112, positive for a 1, and then the pilot's if there is one."""
     maps: np.ndarray | None = None
     """A keyed model's evidence from each grid, straightened."""
     evidence: np.ndarray | None = None
@@ -66,8 +66,8 @@ class Reading:
 class Reader(ABC):
     """Reads grids as they are. A kind of mark that shows its own geometry can do more."""
 
-    def __init__(self, model: Model, key: Key) -> None:
-        self.model, self.key = model, key
+    def __init__(self, model: Model, keys: Sequence[Key]) -> None:
+        self.model, self.keys = model, keys
 
     @abstractmethod
     def read(self, grids: np.ndarray, correction: Correction) -> Reading: ...
@@ -80,8 +80,8 @@ class Reader(ABC):
         """Readings under the likeliest corrections, cheapest first. `plain` is the reading with none."""
         return iter(())
 
-    def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, word: np.ndarray) -> Iterator[Reading]:
-        """The same with the whole word as the pilot. This search does favour `word`: count MAX_POSES against it."""
+    def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, words: Words) -> Iterator[Reading]:
+        """The same with each whole word as the pilot. This search favours them: count MAX_POSES against each."""
         return iter(())
 
     def _decode(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
@@ -90,28 +90,31 @@ class Reader(ABC):
 
 class LearnedReader(Reader):
     def read(self, grids: np.ndarray, correction: Correction) -> Reading:
-        logits = self._decode(grids, correction) * message_cover(self.key, self.model.config.message_length)
-        return Reading(correction, logits[:, :WORD_BITS], logits[:, WORD_BITS:])
+        return Reading(correction, self.logits(grids, correction)[..., :WORD_BITS])
+
+    def logits(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
+        """[N, key, bit]: the word, and then the index's chips."""
+        covers = np.stack([message_cover(key, self.model.config.message_length) for key in self.keys])
+        return self._decode(grids, correction)[:, None] * covers
 
 
 class KeyedReader(Reader):
-    def __init__(self, model: Model, key: Key) -> None:
-        super().__init__(model, key)
-        self.carriers = Carriers.of(key)
-        self.finder = PoseFinder(self.carriers, model.config.word_spectrum)
+    def __init__(self, model: Model, keys: Sequence[Key]) -> None:
+        super().__init__(model, keys)
+        self.finder = PoseFinder(Carriers.stacked(keys), model.config.word_spectrum)
 
     def read(self, grids: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
         maps, shift = self._evidence(grids, correction), correction.pose.shift
-        slots, evidence = self.finder.slots(maps, shift), maps.sum(0)
+        slots, evidence = self.finder.slots(maps[:, None], shift), maps.sum(0)
         log_odds = self.finder.log_odds(evidence, shift)
-        return Reading(correction, slots.real[:, WORD_SLOTS], slots.imag, maps, evidence, log_odds, log_search)
+        return Reading(correction, slots.real[..., _SOFT_SLOTS], maps, evidence, log_odds, log_search)
 
     def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
         assert reading.maps is not None
         shift = reading.correction.pose.shift
         evidence = pooled(reading.maps, self._evidence(grids.mean(0)[None], reading.correction)[0], fresh)
-        soft, plain = self.finder.slots(evidence, shift).real[WORD_SLOTS], reading.soft.sum(0)
-        soft *= np.linalg.norm(plain) / (np.linalg.norm(soft) + 1e-12)
+        soft, plain = self.finder.slots(evidence, shift).real[:, _SOFT_SLOTS], reading.soft.sum(0)
+        soft *= np.linalg.norm(plain, axis=1, keepdims=True) / (np.linalg.norm(soft, axis=1, keepdims=True) + 1e-12)
         soft = reading.soft + (soft - plain) / len(grids)
         return replace(reading, soft=soft, evidence=evidence, log_odds=self.finder.log_odds(evidence, shift))
 
@@ -137,22 +140,25 @@ class KeyedReader(Reader):
         zoomed_out = self.read(probe, Correction(_ZOOMED_OUT, contrast=contrast))
         yield from self._repose(grids, aspect, zoomed_out, self.finder)
 
-    def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, word: np.ndarray) -> Iterator[Reading]:
-        finder = PoseFinder(self.carriers, self.model.config.word_spectrum, slot_symbols(signs(word)))
+    def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, words: Words) -> Iterator[Reading]:
+        carriers, bits = Carriers.stacked([key for key, _ in words]), np.stack([word for _, word in words])
+        finder = PoseFinder(carriers, self.model.config.word_spectrum, slot_symbols(signs(bits)))
         yield from self._repose(grids, aspect, plain, finder)
 
     def _repose(self, grids: np.ndarray, aspect: float, view: Reading, finder: PoseFinder) -> Iterator[Reading]:
         assert view.evidence is not None
         fits = finder.search(view.evidence, aspect)
-        # Refining by the pilot alone keeps the result one of a countable set of poses.
-        refined = [self._refined(view.evidence, fit) for fit in fits[: 1 if fits[0].merit > _DECISIVE_MERIT else 3]]
-        best = max(refined, key=lambda fit: fit.merit) if finder is self.finder else fits[0]
+        best = fits[0]
+        # A pose refined by a known word would no longer be one of a countable set.
+        if finder is self.finder:
+            refined = (self._refined(view.evidence, fit) for fit in fits[: 1 if best.merit > _DECISIVE_MERIT else 3])
+            best = max(refined, key=lambda fit: fit.merit)
         if best.merit > -1:
             pose = view.correction.pose.then(best.pose)
             yield self.read(grids, replace(view.correction, pose=pose), best.log_search)
 
     def _refined(self, evidence: np.ndarray, fit: Fit) -> Fit:
-        pose = self.finder.refine(evidence, fit.pose)
+        pose = self.finder.only(fit.key).refine(evidence, fit.pose)
         odds = self.finder.log_odds(pose.straighten_map(evidence), pose.shift)
         # Eight free numbers always fit a little better.
         return max(fit, Fit(pose, odds, fit.log_search + 6 + 0.02 * max(odds, 0)), key=lambda each: each.merit)

@@ -1,6 +1,7 @@
 """Reads a stream of pictures block by block, searching for the geometry whenever the mark is lost."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -11,14 +12,15 @@ from flowmark.media.picture import Picture
 from flowmark.media.shots import CutFinder
 from flowmark.reading.geometry import MAX_POSES
 from flowmark.reading.identify import Identifier, Proof, attribute
-from flowmark.reading.reader import Correction, Reader, Reading
+from flowmark.reading.reader import Correction, Reader, Reading, Words
+from flowmark.reading.search import Search
+from flowmark.reading.thresholds import CARRIED, LOUD, PLAIN
 
 BLOCK_FRAMES = 72
 _STRIDE, _EASY_STRIDE = 3, 12
-_EASY_AGREEMENT, _PLAIN_AGREEMENT = 9.0, 6.0
-_CARRIES_AGREEMENT = 4.0
 _MAX_SEARCH_PAUSE = 8
 _SEARCH_MARGIN = 3.0
+_MOST_PILOT_WORDS = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Segment:
     start_seconds: float
     end_seconds: float
     false_alarm: float
+    key_fingerprint: str | None = None
 
 
 @dataclass
@@ -78,7 +81,7 @@ class Scan:
         if len(self._soft) > 1:
             # A mark too faint for any one block may still show in their sum.
             soft = self.soft()
-            rest = soft[attribute(soft, list(self.identifier.proofs.values())) < 0]
+            rest = soft[attribute(soft, self.identifier.proofs) < 0]
             if len(rest):
                 self.identifier.test(rest.sum(0))
 
@@ -92,30 +95,36 @@ class Scan:
         numbers = self._numbers[-len(self._sampled) :]
         return self._sampled[max(bisect.bisect_right(numbers, frame) - 1, 0)]
 
-    def agreement(self, video_id: str, segment: Segment) -> float:
+    def agreement(self, proof: Proof, segment: Segment) -> float:
         """Of a proved ID with the median sample of a segment."""
         first, end = np.searchsorted(self._numbers, (segment.start, segment.end))
-        return float(np.median(self.identifier.proofs[video_id].agreement(self.soft()[first:end])))
+        return float(np.median(proof.agreement(self.soft()[first:end])))
 
     def soft(self) -> np.ndarray:
-        """[samples, 112]"""
-        return np.concatenate(self._soft) if self._soft else np.zeros((0, WORD_BITS), np.float32)
+        """[samples, key, bit]"""
+        return np.concatenate(self._soft) if self._soft else np.zeros((0, len(self.reader.keys), WORD_BITS), np.float32)
 
-    def segments(self) -> tuple[list[Segment], np.ndarray]:
-        """The stretches that carry an ID, and the summed soft bits of the ID that covers most."""
-        proofs, soft = list(self.identifier.proofs.values()), self.soft()
-        labels = attribute(soft, proofs)
-        if proofs and (labels < 0).all() and proofs[0].agreement(soft.sum(0)) > _CARRIES_AGREEMENT:
-            labels[:] = 0  # Proved by the sum of samples that are each too faint to place.
-        numbers, seconds = [*self._numbers, self.frames], [*self._seconds, self.seconds]
-        edges = [0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]
-        segments = [
-            Segment(proof.id, numbers[a], numbers[b], seconds[a], seconds[b], proof.false_alarm)
-            for a, b in pairwise(edges)
-            if labels[a] >= 0 and (proof := proofs[labels[a]])
-        ]
-        main = labels == np.bincount(labels[labels >= 0]).argmax() if segments else slice(None)
-        return segments, soft[main].sum(0)
+    def segments(self) -> dict[Proof, list[Segment]]:
+        """The stretches that carry each ID. Marks under different keys can lie on top of each other."""
+        soft, numbers, seconds = self.soft(), [*self._numbers, self.frames], [*self._seconds, self.seconds]
+        found: dict[Proof, list[Segment]] = {proof: [] for proof in self.identifier.proofs}
+        for key in {proof.key for proof in found}:
+            proofs, fingerprint = [proof for proof in found if proof.key == key], self.reader.keys[key].fingerprint
+            labels = attribute(soft, proofs)
+            if (labels < 0).all() and proofs[0].agreement(soft.sum(0)) > CARRIED:
+                labels[:] = 0  # Proved by the sum of samples that are each too faint to place.
+            for a, b in pairwise([0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]):
+                if a < b and labels[a] >= 0:
+                    proof, place = proofs[labels[a]], (numbers[a], numbers[b], seconds[a], seconds[b])
+                    found[proof].append(Segment(proof.id, *place, proof.false_alarm, fingerprint))
+        return found
+
+    def word(self, segments: Sequence[Segment], key: int | None) -> np.ndarray:
+        """The bits that `segments` show, or with none the whole file; by default under the key with the best pilot."""
+        soft = self.soft()
+        parts = [soft[slice(*np.searchsorted(self._numbers, (s.start, s.end)))] for s in segments]
+        total = np.concatenate(parts or [soft]).sum(0)
+        return total[total[:, WORD_BITS:].sum(1).argmax() if key is None else key, :WORD_BITS] > 0
 
     def _read_block(self) -> None:
         block, self._block = self._block, _Block()
@@ -137,8 +146,8 @@ class Scan:
                 self._sampled = [better.correction if was_lost else self._correction for was_lost in lost]
                 self._correction = self._sampled[-1]
         self._soft.append(soft)
-        agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs.values()]
-        self._stride = _EASY_STRIDE if max(agreements, default=0) > _PLAIN_AGREEMENT else _STRIDE
+        agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs]
+        self._stride = _EASY_STRIDE if max(agreements, default=0) > PLAIN else _STRIDE
 
     def _unexplained(self, soft: np.ndarray) -> np.ndarray:
         """Which samples carry no proved ID, after trying to prove one from them, whole and in parts."""
@@ -150,12 +159,12 @@ class Scan:
         return lost
 
     def _lost(self, soft: np.ndarray) -> np.ndarray:
-        proofs = list(self.identifier.proofs.values())
+        proofs = self.identifier.proofs
         lost = attribute(soft, proofs) < 0
         if proofs:
             agreements = np.max([proof.agreement(soft) for proof in proofs], 0)
-            lost |= (agreements < _CARRIES_AGREEMENT) & (agreements.max() > _EASY_AGREEMENT)
-        faint = any(proof.agreement(soft[lost].sum(0)) > _CARRIES_AGREEMENT for proof in proofs)
+            lost |= (agreements < CARRIED) & (agreements.max() > LOUD)
+        faint = any(proof.agreement(soft[lost].sum(0)) > CARRIED for proof in proofs)
         return np.zeros_like(lost) if faint else lost
 
     def _search_is_due(self, lost: np.ndarray) -> bool:
@@ -190,12 +199,20 @@ class Scan:
                 best = reading
                 if proof := self._test(reading):
                     return reading, proof
-        if identifier.known and len(identifier.known.ids) == 1:
-            word = identifier.code.word(identifier.known.ids[0])
-            for reading in self.reader.recover_known(grids, aspect, plain, word):
-                if proof := identifier.test(reading.soft.sum(0), poses=MAX_POSES, blind=False):
+        if words := _few_words(identifier.search):
+            for reading in self.reader.recover_known(grids, aspect, plain, words):
+                if proof := identifier.test_posed(reading.soft.sum(0), MAX_POSES):
                     return reading, proof
         return best, None
 
     def _test(self, reading: Reading) -> Proof | None:
         return self.identifier.test(reading.soft.sum(0))
+
+
+def _few_words(search: Search) -> Words:
+    """Those worth a search for the pose of their own: the expected ones, or a list's only one."""
+    lists = [known for known in search.lists if search.expected or len(known.ids) == 1]
+    if sum(len(known.ids) for known in lists) > _MOST_PILOT_WORDS:
+        return []
+    pairs = [(search.places[known.key_fingerprint], video_id) for known in lists for video_id in known.ids]
+    return [(search.keys[key], search.codes[key].word(video_id)) for key, video_id in pairs]

@@ -1,5 +1,6 @@
 """Results in plain words, for the terminal and the report."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from flowmark.detection import Detection
@@ -21,11 +22,16 @@ def frames(count: int) -> str:
     return f"{count:,} frame{'s' * (count != 1)}"
 
 
-def describe_detection(result: Detection, expect: str | None = None) -> str:
+def describe_detection(result: Detection, expect: str | Sequence[str] | None = None) -> str:
+    wanted = "" if not expect else f" with ID {' or '.join([expect] if isinstance(expect, str) else expect)}"
     if result.found:
-        lines = [f"ID {result.id} (chance of a false match under {result.false_alarm:.0e})"]
+        lines = [
+            f"ID {result.id} (key {result.key_fingerprint}, chance of a false match under {result.false_alarm:.0e})"
+        ]
+    elif result.damage:
+        lines = [f"undetermined: the file was read only in part, and that part shows nothing{wanted}"]
     else:
-        lines = ["no mark" if expect is None else f"no mark with ID {expect}"]
+        lines = [f"no mark{wanted}"]
     if len(result.segments) > result.found:
         lines += [
             f"  {s.id}  {clock(s.start_seconds)} to {clock(s.end_seconds)}  (frames {s.start}-{s.end - 1})"
@@ -65,6 +71,8 @@ def describe_verdict(result: "Verification") -> str:
     """One or two sentences."""
     if result.verdict == "unmarked":
         return "No mark was found under this key, so nothing can be said about edits."
+    if result.id is None:
+        return "The file was read only in part, and no mark was found in that part."
     if result.verdict == "edited":
         return f"{len(result.edits)} edit{'s were' if len(result.edits) > 1 else ' was'} found."
     if result.granularity is None:

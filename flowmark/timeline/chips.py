@@ -14,9 +14,10 @@ import cv2
 import numpy as np
 
 from flowmark.format.carriers import GRID, TILE, Carriers
+from flowmark.format.payload import WORD_BITS
 from flowmark.model.config import POLARITY
 from flowmark.reading.geometry import PoseFinder
-from flowmark.reading.reader import Correction, Reader
+from flowmark.reading.reader import Correction, LearnedReader, Reader
 
 _REACH = 128
 _KEPT = 2 * _REACH + 1
@@ -73,7 +74,8 @@ class ChipReader(ABC):
         if self._added > _REACH:
             self._read_next()
 
-    def finish(self) -> FrameNotes:
+    def finish(self, key: int = 0) -> FrameNotes:
+        """With the chips under one of the reader's keys."""
         while len(self._change) < self._added:
             self._read_next()
         change, nearest = np.array(self._change), np.pad(np.array(self._nearest), _USUAL_WINDOW // 2, "reflect")
@@ -81,7 +83,7 @@ class ChipReader(ABC):
         novelty = np.log(np.maximum((change + 1) / (usual + 1), 1))
         is_copy = change < 0.3 * usual
         is_copy[0] = False
-        chips = np.frombuffer(self._chips, np.int8).reshape(len(change), -1)
+        chips = np.frombuffer(self._chips, np.int8).reshape(len(change), len(self._reader.keys), -1)[:, key]
         return FrameNotes(
             chips, novelty, is_copy, np.array(self._is_blend, bool), np.array(self._compared).reshape(-1, _COMPARED)
         )
@@ -101,7 +103,7 @@ class ChipReader(ABC):
 
     @abstractmethod
     def _chips_of(self, place: int, likest: np.ndarray) -> np.ndarray:
-        """Of the oldest frame that has none yet, given its place in the rings and those of the frames most like it."""
+        """[key, chip] of the oldest frame that has none, from its place in the rings and those of the likest."""
 
 
 class DecodedChips(ChipReader):
@@ -112,7 +114,8 @@ class DecodedChips(ChipReader):
         self._decoded: deque[np.ndarray] = deque()
 
     def add(self, grid: np.ndarray, correction: Correction) -> None:
-        self._decoded.append(self._reader.read(grid[None], correction).chips[0])
+        assert isinstance(self._reader, LearnedReader)
+        self._decoded.append(self._reader.logits(grid[None], correction)[0, :, WORD_BITS:])
         super().add(grid, correction)
 
     def _chips_of(self, place: int, likest: np.ndarray) -> np.ndarray:
@@ -124,7 +127,7 @@ class DifferenceChips(ChipReader):
 
     def __init__(self, reader: Reader) -> None:
         super().__init__(reader)
-        self._finder = PoseFinder(Carriers.of(reader.key), reader.model.config.index_spectrum)
+        self._finder = PoseFinder(Carriers.stacked(reader.keys), reader.model.config.index_spectrum)
 
     def _chips_of(self, place: int, likest: np.ndarray) -> np.ndarray:
         detail = self._details[place]

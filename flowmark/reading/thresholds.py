@@ -1,0 +1,21 @@
+"""How much agreement each decision needs. None of these can name an ID: only the false-alarm bound does that.
+
+An *agreement* is the correlation of what was read with a word or with a frame's index, in standard deviations. It is
+standard normal where they are absent. It cannot pass the root of the number of signs: 10.6 for a word, 11.3 for an
+index.
+"""
+
+SHOWN = 3.0
+"""Chance reaches it once in 740. For a single question with one candidate: below it, that candidate is absent."""
+CARRIED = 4.0
+"""Once in 32,000. For a question that is put to every sample or frame of a long file."""
+PLAIN = 6.0
+"""Once in a billion, so not by chance even among all 65,536 indices. Nothing is gained by reading more closely."""
+LOUD = 9.0
+"""Where a sample reads this well, codec noise cannot bring another of the same block under CARRIED."""
+
+PILOT_SLACK = 2.5
+"""A search is skipped when the pilot lies this far under what the faintest provable mark would give it.
+
+A marked reading's pilot varies by at most 0.87, so under 1 in 400 of the very faintest marks is passed over.
+"""

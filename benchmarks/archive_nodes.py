@@ -1,4 +1,4 @@
-"""For archive.py: marks a folder on a cluster of several Ray nodes on this machine, whole and with one node killed."""
+"""For archiving.py: marks a folder on several Ray nodes on this machine, whole and with one node killed."""
 
 import hashlib
 import json

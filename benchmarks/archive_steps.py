@@ -1,4 +1,4 @@
-"""The steps that archive.py runs in processes of their own. Each prints a JSON object."""
+"""The steps that archiving.py runs in processes of their own. Each prints a JSON object."""
 
 import json
 import os
@@ -90,7 +90,7 @@ def start(source: str, destination: str) -> dict[str, float]:
     files, outputs, started = Location.parse(source), Location.parse(destination), time.perf_counter()
     with Worklist.temporary() as worklist:
         worklist.fill(files)
-        plan(worklist, outputs, Ledger(outputs))
+        plan(worklist, outputs, Ledger(outputs), load_key())
     found = {"seconds": time.perf_counter() - started}
 
     def watch(progress: Progress) -> None:
@@ -106,26 +106,6 @@ def start(source: str, destination: str) -> dict[str, float]:
     return found | {"driver": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
 
 
-def ledger(folder: str, count: str, video_id: str) -> None:
-    from flowmark.ledger.folder import Ledger
-    from flowmark.storage.location import Location
-
-    middle = int(count) // 2
-    Ledger(Location.parse(folder)).append(
-        _rows(int(count), lambda number: {"id": video_id} if number == middle else {})
-    )
-
-
-def look_up(folder: str, video_id: str) -> dict[str, float]:
-    from flowmark.keys import load_key
-    from flowmark.ledger.folder import Ledger
-
-    started = time.perf_counter()
-    opened = Ledger.open(folder)
-    assert opened.known_ids(load_key()) and opened.originals([video_id])
-    return {"seconds": time.perf_counter() - started}
-
-
 if __name__ == "__main__":
-    steps: dict[str, Any] = {step.__name__: step for step in (loop, tree, start, ledger, look_up)}
+    steps: dict[str, Any] = {step.__name__: step for step in (loop, tree, start)}
     print(json.dumps(steps[sys.argv[1]](*sys.argv[2:])))

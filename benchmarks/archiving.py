@@ -1,4 +1,4 @@
-"""`flowmark archive` beside a bare loop, as its source grows, with a large ledger, and while a node dies.
+"""`flowmark archive` beside a bare loop, as its source grows, and while a node dies.
 
 Measured work happens in child processes, and this one imports nothing large: on Linux a child's peak memory starts from
 its parent's.
@@ -59,19 +59,6 @@ def planning(args: argparse.Namespace, scratch: Path) -> None:
             print_row(f"{count:,}", name, *seconds, *memory)
 
 
-def ledger(args: argparse.Namespace, scratch: Path) -> None:
-    marked = scratch / "marked.mp4"
-    video_id = json.loads(run(FLOWMARK, "embed", Clip(360, 2).make(None), marked, "--json").output)["id"]
-    run_script("archive_steps.py", "ledger", scratch, args.rows, video_id)
-    megabytes = sum(path.stat().st_size for path in scratch.rglob("*.parquet")) / 1e6
-    alone, traced = run(FLOWMARK, "detect", marked), run(FLOWMARK, "detect", marked, "--ledger", scratch)
-    assert f"Original of {video_id}" in traced.output
-    print_header(f"Look-up in a local ledger of {args.rows:,} rows ({megabytes:.0f} MB)", "", "Seconds", "Peak MB")
-    print_row("Load every ID, and find one row", f"{step('look_up', scratch, video_id)['seconds']:.2f}", "")
-    for name, cost in (("`flowmark detect`", alone), ("`flowmark detect --ledger`", traced)):
-        print_row(name, f"{cost.wall_seconds:.2f}", f"{cost.peak_megabytes:.0f}")
-
-
 def nodes(args: argparse.Namespace, scratch: Path) -> None:
     source = copies(Clip(360, 2), args.node_files, scratch / "in")
     found = json.loads(run_script("archive_nodes.py", source, scratch).output)
@@ -80,7 +67,7 @@ def nodes(args: argparse.Namespace, scratch: Path) -> None:
         print_row(*map(str, row.values()))
 
 
-PARTS = {part.__name__: part for part in (throughput, planning, ledger, nodes)}
+PARTS = {part.__name__: part for part in (throughput, planning, nodes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -88,11 +75,11 @@ if __name__ == "__main__":
     parser.add_argument("--clip", type=Clip.parse, default="720p:10", help="for throughput")
     parser.add_argument("--files", type=int, default=5, help="for throughput, a core; 2 or more")
     parser.add_argument("--objects", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--node-files", type=int, default=18)
     arguments = parser.parse_args()
     os.environ["FLOWMARK_KEY"] = secrets.token_hex(32)
     os.environ.pop("RAY_ADDRESS", None)
     for chosen in arguments.parts:
         with tempfile.TemporaryDirectory(prefix="flowmark-") as temporary:
+            os.environ["FLOWMARK_LEDGER"] = f"{temporary}/default ledger"
             PARTS[chosen](arguments, Path(temporary))

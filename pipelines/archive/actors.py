@@ -1,11 +1,12 @@
 """Working through a worklist on a Ray Data actor pool.
 
-The dataset's rows are shifts, not files. A block for each file would cost the driver memory for each, and blocks of
-many would leave workers idle behind a long one. So Ray Data places, scales and restarts the actors, and each takes its
-next file from the dispatcher when it is free.
+The dataset has a row for each slot in the pool, not for each file. A block for each file would cost the driver memory
+for each, and blocks of many would leave workers idle behind a long one. So Ray Data places and restarts the actors, and
+each takes its next file from the dispatcher when it is free. Ray repeats a slot's task if its actor dies.
 """
 
-from collections.abc import Callable
+import logging
+import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,26 +20,91 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from flowmark.errors import FlowMarkError
 from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
-from pipelines.archive.dispatcher import Dispatcher
-from pipelines.archive.pool import Layout, Pool, Progress
-from pipelines.archive.worker import Bench, OutageError, Work
-from pipelines.archive.worklist import Worklist
-from pipelines.cluster import Cluster
-from pipelines.isolation import Isolated, StartError
+from pipelines.archive.pool import OnProgress, Pool, PoolSize, Progress, StoppedError
+from pipelines.archive.worker import OutageError, Work, Worker
+from pipelines.archive.worklist import ListedFile, Result, Worklist
+from pipelines.isolation import BugError, StartError
 from pipelines.model_files import ModelFiles
 
+_GPU_NODE_LABEL = "flowmark/gpu"
 _MAX_TRIES = 3
 _POLL_SECONDS = 0.5
 _LEAVING_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class _Briefing:
+class _WorkerSettings:
     work: Work
     model_files: ModelFiles
     root: Location | None
     pool: Pool
-    layout: Layout
+    size: PoolSize
+
+
+@dataclass
+class _InProgress:
+    file: ListedFile
+    tries: int = 0
+    frames: int = 0
+    share_done: float = 0.0
+
+
+class Dispatcher:
+    """Hands out a worklist's files one at a time and counts progress. It runs as an actor on the driver's node."""
+
+    def __init__(self, worklist_path: Path) -> None:
+        self._worklist = Worklist(worklist_path)
+        self._files, self._bytes = self._worklist.waiting_totals()
+        self._waiting = self._worklist.waiting()
+        self._slots: dict[int, _InProgress] = {}
+        self._done = self._failed = self._frames = self._bytes_done = 0
+        self._settings: _WorkerSettings | None = None
+        self._stopped: FlowMarkError | None = None
+
+    def set_settings(self, settings: _WorkerSettings) -> None:
+        """They hold the key. Ray stores and exports an actor's constructor arguments, but not those of a call."""
+        self._settings = settings
+
+    def settings(self) -> _WorkerSettings | None:
+        return self._settings
+
+    def take(self, slot: int) -> tuple[ListedFile, int] | None:
+        """The file that this slot left unfinished, or else the next, and which try at it this is."""
+        if self._stopped:
+            return None
+        if slot not in self._slots:
+            if (file := next(self._waiting, None)) is None:
+                return None
+            self._slots[slot] = _InProgress(file)
+        held = self._slots[slot]
+        held.tries += 1
+        return held.file, held.tries
+
+    def report(self, slot: int, frames: int, share_done: float) -> None:
+        if held := self._slots.get(slot):
+            held.frames, held.share_done = frames, share_done
+
+    def finish(self, slot: int, number: int, result: Result) -> None:
+        # A node that was given up for dead may still speak.
+        if slot in self._slots and self._slots[slot].file.number == number:
+            self._bytes_done += self._slots.pop(slot).file.size
+            self._done += 1
+            self._failed += result.status == "failed"
+            self._frames += result.details.get("frames", 0)
+            self._worklist.finish(number, result)
+
+    def stop(self, error: FlowMarkError) -> None:
+        self._stopped = self._stopped or error
+
+    def progress(self) -> Progress:
+        frames = self._frames + sum(held.frames for held in self._slots.values())
+        done = self._bytes_done + sum(int(held.share_done * held.file.size) for held in self._slots.values())
+        return Progress(self._files, self._done, self._failed, frames, self._bytes, done)
+
+    def close(self) -> FlowMarkError | None:
+        """Save the results, and say why the run was stopped, if it was."""
+        self._worklist.commit()
+        return self._stopped
 
 
 class ArchiveWorker:
@@ -46,69 +112,66 @@ class ArchiveWorker:
         self._dispatcher = dispatcher
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        shift = int(row["item"])
-        if taken := ray.get(self._dispatcher.take.remote(shift)):
+        slot = int(row["item"])
+        if taken := ray.get(self._dispatcher.take.remote(slot)):
             try:
-                self._work_shift(shift, taken)
-            except (OutageError, StartError, OSError) as error:
-                ray.get(self._dispatcher.stop.remote(str(error)))
+                self._take_files(slot, taken)
+            except ray.exceptions.RayError:
+                raise
+            except Exception as error:
+                ray.get(self._dispatcher.stop.remote(_reason_to_stop(error)))
         return row
 
-    def _work_shift(self, shift: int, taken: Any) -> None:
-        """The model is loaded once, here: an actor's later shifts find no file left."""
-        briefing: _Briefing = ray.get(self._dispatcher.briefing.remote())
+    def _take_files(self, slot: int, taken: Any) -> None:
+        """The model is loaded once, here: if the actor is given another slot later, no file is left."""
+        settings: _WorkerSettings = ray.get(self._dispatcher.settings.remote())
+        work, pool, size = settings.work, settings.pool, settings.size
 
         def report(frames: int, share_done: float) -> None:
-            ray.get(self._dispatcher.report.remote(shift, frames, share_done))  # Raises once the run is cancelled.
+            ray.get(self._dispatcher.report.remote(slot, frames, share_done))  # Raises once the run is cancelled.
 
-        with scratch_folder() as scratch, closing(_child(briefing, scratch, report)) as child:
-            bench = Bench(child, scratch, briefing.root, briefing.pool.patience_seconds)
-            while taken:
-                task, tries = taken
-                refusal = (
-                    f"Its worker died {_MAX_TRIES} times, perhaps for lack of memory" if tries > _MAX_TRIES else None
-                )
-                self._dispatcher.finish.remote(shift, task.number, briefing.work.process(bench, task, refusal))
-                taken = ray.get(self._dispatcher.take.remote(shift))
+        with scratch_folder() as model_folder:
+            settings.model_files.write(model_folder)
+            device = pool.device if size.gpu_share else "cpu"
+            with closing(work.child(model_folder, device, size.threads, pool.stall_seconds, report)) as child:
+                worker = Worker(work, child, settings.root, pool.patience_seconds, report)
+                while taken:
+                    file, tries = taken
+                    refusal = f"Its worker died {_MAX_TRIES} times, perhaps for lack of memory"
+                    result = worker.process(file, refusal if tries > _MAX_TRIES else None)
+                    self._dispatcher.finish.remote(slot, file.number, result)
+                    taken = ray.get(self._dispatcher.take.remote(slot))
 
 
-def _child(briefing: _Briefing, scratch: Path, report: Callable[[int, float], None]) -> Isolated:
-    (model_folder := scratch / "model").mkdir()
-    briefing.model_files.write(model_folder)
-    device = "cuda" if briefing.layout.gpu_share else "cpu"
-    return briefing.work.child(model_folder, device, briefing.layout.threads, briefing.pool.stall_seconds, report)
+def _reason_to_stop(error: Exception) -> FlowMarkError:
+    if isinstance(error, OutageError | StartError | OSError) and not isinstance(error.__cause__, BugError):
+        return StoppedError(str(error))
+    return BugError(f"A bug in FlowMark stopped the run: {error!r}", "".join(traceback.format_exception(error)))
 
 
 def run_actors(
-    cluster: Cluster,
-    worklist: Worklist,
-    work: Work,
-    model_folder: Path,
-    pool: Pool,
-    on_progress: Callable[[Progress], None],
+    worklist: Worklist, work: Work, model_folder: Path, pool: Pool, size: PoolSize, on_progress: OnProgress
 ) -> None:
-    working = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    gpu_on_every_node = bool(working) and all(resources.get("GPU") for resources in working)
-    layout = pool.layout(cluster, worklist.waiting_totals()[0], gpu_on_every_node)
     worklist.commit()
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     dispatcher: Any = ray.remote(Dispatcher).options(num_cpus=0, scheduling_strategy=here).remote(worklist.path)
-    shifts = ray.data.from_items(list(range(layout.workers)), override_num_blocks=layout.workers).map(
+    slots = ray.data.from_items(list(range(size.workers)), override_num_blocks=size.workers).map(
         ArchiveWorker,  # type: ignore[arg-type]
         fn_constructor_args=[dispatcher],
-        compute=ray.data.ActorPoolStrategy(size=layout.workers, max_tasks_in_flight_per_actor=1),
-        num_cpus=layout.threads,
-        num_gpus=layout.gpu_share,
+        compute=ray.data.ActorPoolStrategy(size=size.workers, max_tasks_in_flight_per_actor=1),
+        num_cpus=size.threads,
+        num_gpus=size.gpu_share,
+        label_selector={_GPU_NODE_LABEL: "!true"} if size.avoids_gpu_nodes else None,
     )
     thread = ThreadPoolExecutor(1)
     running = None
     try:
-        briefing = _Briefing(work, ModelFiles.of(model_folder), worklist.root, pool, layout)
-        briefed = dispatcher.brief.remote(briefing)
+        settings = _WorkerSettings(work, ModelFiles.of(model_folder), worklist.root, pool, size)
+        ready = dispatcher.set_settings.remote(settings)
 
         def execute() -> None:
-            ray.get(briefed)
-            shifts.take_all()
+            ray.get(ready)
+            slots.take_all()
 
         running = thread.submit(execute)
         while not wait([running], _POLL_SECONDS).done:
@@ -117,10 +180,12 @@ def run_actors(
         on_progress(ray.get(dispatcher.progress.remote()))
         stopped = ray.get(dispatcher.close.remote())
     except ray.exceptions.RayError as error:
-        stopped = f"Ray failed: {error}"
+        stopped = StoppedError(f"Ray failed: {error}")
     finally:
         ray.kill(dispatcher)
         wait([running] if running else [], _LEAVING_SECONDS)
         thread.shutdown(wait=False)
+    if isinstance(stopped, BugError):
+        logging.getLogger(__name__).error("%s", "".join(stopped.__notes__))
     if stopped:
-        raise FlowMarkError(f"The run stopped early, and can be run again. {stopped}")
+        raise stopped

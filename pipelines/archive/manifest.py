@@ -31,16 +31,16 @@ _NEAR_HEADINGS = {
     "output": (".*output.*|out|dest|dst|marked", ["output", "destination", "target"]),
 }
 _FILLERS = re.compile(r"file|path|name|ur[il]|key|folder|dir|location|video|flowmark|hex|\d")
-_LABEL_PREFIX = "label:"
+LABEL_PREFIX = "label:"
 _PANDAS_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _NO_VALUE = ("", "na", "n/a", "nan", "null", "none", "\\n")
-_BLANKS = " \t\r\n\u00a0\u200b\ufeff"
+_BLANKS = " \0\t\r\n\u00a0\u200b\ufeff"
 _KEEP_AS_TEXT = "Spreadsheets change IDs that look like numbers: format the column as text, or start each ID with 0x."
 _OPEN_QUOTE = "Is a quotation mark missing?"
 _Record = tuple[str, dict[str, Any]]
-"""Where in the manifest a row is, and its values by column: source, id, output, or _LABEL_PREFIX and a name."""
+"""Where in the manifest a row is, and its values by column: source, id, output, or LABEL_PREFIX and a name."""
 
 
 def read_manifest(manifest: Location) -> Iterator[Request]:
@@ -77,11 +77,11 @@ def _request(folder: Location, values: dict[str, Any]) -> Request:
     mirrored = location.uri.removeprefix(f"{folder}/") if location.uri.startswith(f"{folder}/") else location.path
     name = output.replace("\\", "/").removeprefix("./") or mirrored_name(mirrored.lstrip("/"))
     labels = {
-        column.removeprefix(_LABEL_PREFIX): text
+        column.removeprefix(LABEL_PREFIX): text
         for column, value in values.items()
         if column not in _HEADINGS and (text := _label_text(value))
     }
-    return Request(location, name, _id(video_id), labels)
+    return Request(location, name, _id(video_id), labels, mirrored=not output)
 
 
 def _label_text(value: object) -> str:
@@ -222,8 +222,8 @@ def _columns(headings: Sequence[str]) -> dict[str, int]:
             continue
         if meant := next((column for column in _HEADINGS if column not in plain and _is_near(heading, column)), None):
             raise _misspelt(heading, meant)
-        name = heading.removeprefix(_LABEL_PREFIX).strip() or f"column {at + 1}"
-        if columns.setdefault(_LABEL_PREFIX + name, at) != at:
+        name = heading.removeprefix(LABEL_PREFIX).strip() or f"column {at + 1}"
+        if columns.setdefault(LABEL_PREFIX + name, at) != at:
             raise InputError(f"header: Two columns are named {name!r}.")
     if "source" not in columns:
         raise InputError(f"header: No column is named `source`; there are {', '.join(map(repr, headings))}.")
@@ -233,13 +233,13 @@ def _columns(headings: Sequence[str]) -> dict[str, int]:
 def _is_near(heading: str, column: str) -> bool:
     core, (pattern, words) = _FILLERS.sub("", _plain(heading)), _NEAR_HEADINGS[column]
     near = re.fullmatch(pattern, core) or get_close_matches(core, words, cutoff=0.8)
-    return bool(near) and not heading.startswith(_LABEL_PREFIX)
+    return bool(near) and not heading.startswith(LABEL_PREFIX)
 
 
 def _misspelt(heading: str, column: str) -> InputError:
     return InputError(
         f"header: The column {heading!r} looks like the {column}. "
-        f"Name it `{column}` if it is, and `{_LABEL_PREFIX}{heading}` if it is a label."
+        f"Name it `{column}` if it is, and `{LABEL_PREFIX}{heading}` if it is a label."
     )
 
 

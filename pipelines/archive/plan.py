@@ -1,18 +1,20 @@
 """Deciding from listings and the ledger alone which files need work, and which cannot be given their output."""
 
 import json
+import os
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import tee
 
 from flowmark.errors import InputError
-from flowmark.ledger.folder import Ledger
-from flowmark.ledger.rows import Row, time_after
+from flowmark.keys import Key
+from flowmark.ledger import Ledger, Row, check_labels
+from flowmark.ledger.rows import storable
+from flowmark.media.stills.writing import STILL_SUFFIXES
 from flowmark.storage.listing import states_of
 from flowmark.storage.location import Location
-from pipelines.archive.request import Request
-from pipelines.archive.worklist import Result, Worklist
-
-_ROWS_PER_FILE = 4096
+from pipelines.archive.request import FORMERLY_ADDED_SUFFIXES, Request, suffix_of
+from pipelines.archive.worklist import Result, Worklist, identity
 
 
 def check_requests(requests: Iterable[Request]) -> None:
@@ -22,39 +24,21 @@ def check_requests(requests: Iterable[Request]) -> None:
         _refuse_clashes(worklist)
 
 
-def plan(worklist: Worklist, destination: Location, ledger: Ledger) -> None:
+def plan(worklist: Worklist, destination: Location, ledger: Ledger, key: Key) -> None:
     """Leave waiting only the files that need a worker. Nothing is written to the destination."""
     if worklist.root is None:
         _refuse_clashes(worklist)
+    for (labels,) in worklist.execute("SELECT DISTINCT labels FROM files"):
+        check_labels(json.loads(labels), key)
     worklist.execute("CREATE INDEX by_output ON files (output)")
     worklist.execute("CREATE INDEX by_id ON files (id) WHERE id IS NOT NULL")
-    _fail_taken_names(worklist, destination)
+    fingerprint = key.fingerprint
     for history in ledger.histories():
-        _compare(worklist, history)
+        _keep_former_name(worklist, history)
+        _compare(worklist, history, fingerprint)
     _skip_unchanged_outputs(worklist, destination)
-
-
-def record_failures(worklist: Worklist, ledger: Ledger) -> None:
-    """Give rows to the files that failed in planning, unless they have them from an earlier run."""
-    failures = worklist.execute("SELECT source, version, output, error, history FROM files WHERE status = 'failed'")
-    while chunk := failures.fetchmany(_ROWS_PER_FILE):
-        rows = []
-        for source, version, output, error, stored in chunk:
-            history = [Row(**values) for values in json.loads(stored)]
-            if not any(row.source == source and row.error == error for row in history):
-                time_ns = time_after(history)
-                rows.append(
-                    Row(
-                        source=source,
-                        source_version=version,
-                        output=output,
-                        status="failed",
-                        error=error,
-                        time_ns=time_ns,
-                    )
-                )
-        if rows:
-            ledger.append(rows)
+    if worklist.waiting_totals()[0]:
+        _fail_harmful_outputs(worklist, destination, ledger)
 
 
 def _refuse_clashes(worklist: Worklist) -> None:
@@ -72,20 +56,16 @@ def _refuse_clashes(worklist: Worklist) -> None:
             )
 
 
-def _fail_taken_names(worklist: Worklist, destination: Location) -> None:
-    # Of a.ogv and a.ogv.mkv, the one that mirrors exactly has the longer name, and keeps the output.
-    worklist.execute(
-        "UPDATE files SET status = 'failed', error = 'Its output ' || output || ' is that of another source' "
-        "WHERE EXISTS (SELECT 1 FROM files AS other WHERE other.output = files.output AND other.source > files.source)"
-    )
-    worklist.execute(
-        "UPDATE files SET status = 'failed', error = 'Its output ' || :root || output || ' is itself a source' "
-        "WHERE :root || output IN (SELECT source FROM files)",
-        {"root": f"{destination}/"},
-    )
+def _keep_former_name(worklist: Worklist, history: Sequence[Row]) -> None:
+    output = history[0].output
+    for suffix in {suffix_of(row.source) for row in history if row.id} & FORMERLY_ADDED_SUFFIXES.keys():
+        name = output.removesuffix(FORMERLY_ADDED_SUFFIXES[suffix])
+        worklist.execute(
+            "UPDATE files SET output = ? WHERE output = ? AND mirrored AND output_version IS NULL", (output, name)
+        )
 
 
-def _compare(worklist: Worklist, history: Sequence[Row]) -> None:
+def _compare(worklist: Worklist, history: Sequence[Row], key_fingerprint: str) -> None:
     """Note one output's history with the files that it concerns."""
     output = history[0].output
     for video_id in {row.id for row in history} - {None}:
@@ -93,17 +73,23 @@ def _compare(worklist: Worklist, history: Sequence[Row]) -> None:
             "UPDATE files SET status = 'failed', error = ? WHERE id = ? AND output != ?",
             (f"The ID {video_id} already names {output} in the ledger", video_id, output),
         )
-    files = worklist.execute("SELECT number, source, version, id, status FROM files WHERE output = ?", (output,))
-    for number, source, version, video_id, status in files.fetchall():
+    query = "SELECT number, source, version, id, labels, status FROM files WHERE output = ?"
+    for number, source, version, video_id, labels, status in worklist.execute(query, (output,)).fetchall():
         last = next((row for row in reversed(history) if row.id or row.source == source), None)
         done_as = None
         if last and not status and (last.source, last.source_version) == (source, version):
-            if last.status == "ignored" and worklist.root:
+            as_asked = video_id in (None, last.id) and json.loads(labels).items() <= last.labels.items()
+            if last.status == "ignored" and worklist.root and not _named_as_still(source):
                 worklist.finish(number, Result("ignored", last.error))
-            elif last.status == "marked" and video_id in (None, last.id):
+            elif last.status == "marked" and last.key_fingerprint == key_fingerprint and as_asked:
                 done_as = last.output_version
         stored = json.dumps([vars(row) for row in history])
         worklist.execute("UPDATE files SET history = ?, output_version = ? WHERE number = ?", (stored, done_as, number))
+
+
+def _named_as_still(source: str) -> bool:
+    """If such a file was ignored, that was before its format could be read."""
+    return suffix_of(source) in STILL_SUFFIXES and not Location(source).name.startswith("._")
 
 
 def _skip_unchanged_outputs(worklist: Worklist, destination: Location) -> None:
@@ -112,3 +98,44 @@ def _skip_unchanged_outputs(worklist: Worklist, destination: Location) -> None:
     for (number, _, version), state in zip(rows, states_of(destination / row[1] for row in outputs), strict=True):
         if state.version == version:
             worklist.execute("UPDATE files SET status = 'skipped' WHERE number = ?", (number,))
+
+
+def _fail_harmful_outputs(worklist: Worklist, destination: Location, ledger: Ledger) -> None:
+    """Judged by where each name leads, since links can join any two."""
+    real_folder = lru_cache(maxsize=1024)(real_address)
+    for number, output in worklist.execute("SELECT number, output FROM files"):
+        file = destination / output
+        is_link = file.is_local and os.path.islink(file.path)  # noqa: PTH114
+        real = real_address(file) if is_link else f"{real_folder(file.parent)}/{file.name}"
+        worklist.execute("UPDATE files SET real_output = ? WHERE number = ?", (storable(real), number))
+    worklist.execute("CREATE INDEX by_real_output ON files (real_output)")
+
+    def fail(reason: str, condition: str, *parameters: object) -> None:
+        worklist.execute(
+            "UPDATE files SET status = 'failed', error = 'Its output ' || ? || output || ? "
+            f"WHERE status IS NULL AND {condition}",
+            (f"{destination}/", f" {reason}", *parameters),
+        )
+
+    fail(
+        "is itself a source",
+        "identity(real_output) NOT NULL AND identity(real_output) IN (SELECT identity(source) FROM files)",
+    )
+    if worklist.manifest:
+        fail("is the manifest", "identity(real_output) = ?", identity(worklist.manifest.uri))
+    inside = "instr(real_output, ? || '/') = 1"
+    fail("is inside the ledger", inside, real_address(ledger.location))
+    if worklist.root:
+        root, copies = real_address(worklist.root), real_address(destination)
+        allowed = copies if copies.startswith(f"{root}/") else None
+        fail("is inside the sources' folder", f"{inside} AND NOT ifnull({inside}, 0)", root, allowed)
+    # Of a.ogv and a.ogv.mkv, the one that mirrors exactly has the longer name, and keeps the output.
+    fail(
+        "is that of another source",
+        "EXISTS (SELECT 1 FROM files AS other WHERE other.real_output = files.real_output "
+        "AND (other.status = 'skipped' OR (other.source, other.number) > (files.source, files.number)))",
+    )
+
+
+def real_address(location: Location) -> str:
+    return os.path.realpath(location.path) if location.is_local else location.uri

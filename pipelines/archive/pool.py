@@ -1,13 +1,27 @@
-"""How many workers a run gets, and what they tell of their progress."""
+"""How many workers a run gets, starting them, and what they tell of their progress."""
 
+import logging
 import math
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
-from flowmark.errors import InputError
-from pipelines.cluster import Cluster
+from flowmark.errors import FlowMarkError, InputError
+from pipelines.archive.worker import Work
+from pipelines.archive.worklist import Worklist
+from pipelines.cluster import Cluster, connect, connected
 
 _WORKERS_PER_GPU = 8
 _MAX_WORKERS = 2000
+
+
+class StoppedError(FlowMarkError):
+    """Storage or the cluster failed, through no fault of the files."""
+
+    def __str__(self) -> str:
+        return f"The run stopped early, and can be run again. {super().__str__()}"
 
 
 @dataclass(frozen=True)
@@ -22,11 +36,15 @@ class Progress:
     bytes_done: int
 
 
+OnProgress = Callable[[Progress], None]
+
+
 @dataclass(frozen=True)
-class Layout:
+class PoolSize:
     workers: int
     threads: int
-    gpu_share: float
+    gpu_share: float = 0
+    avoids_gpu_nodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,26 +57,48 @@ class Pool:
     """A file fails when no frame of it has been finished for so long."""
     patience_seconds: float = 120
     """The run stops when a store has been away for so long."""
+    spare_cpus: float = 0
+    """Left for others, such as a service's replicas. The run still gets one worker."""
 
     def __post_init__(self) -> None:
         for name in ("workers", "threads", "stall_seconds", "patience_seconds"):
             if (value := getattr(self, name)) is not None and not 0 < value < 1e6:
                 raise InputError(f"The {name.replace('_', ' ')} must be above 0 and under a million, not {value}.")
 
-    def layout(self, cluster: Cluster, files: int, gpu_on_every_node: bool) -> Layout:
+    def size(self, cluster: Cluster, files: int) -> PoolSize:
         """One file to a core wastes least. Only a machine of our own with too few files gives each more."""
-        cpus = cluster.cores if cluster.embedded else int(min(cluster.cpus, _MAX_WORKERS * (self.threads or 1)))
-        if (self.threads or 1) > cluster.largest_node_cpus:
-            raise InputError(
-                f"No node has the {self.threads or 1} CPUs for a worker; the largest has {cluster.largest_node_cpus:g}."
-            )
-        if self.device == "cuda" and not cluster.gpus:
+        with_gpus = [node for node in cluster.nodes if node.cpus and node.gpus]
+        without = [node for node in cluster.nodes if node.cpus and not node.gpus]
+        if self.device == "cuda" and not with_gpus:
             raise InputError("The device is cuda, but the cluster has no GPU.")
-        # Codecs take most of the time, so it would not pay to leave a node idle for want of a GPU.
-        on_gpu = self.device == "cuda" or (self.device == "auto" and gpu_on_every_node)
-        most = min(files, self.workers or (int(cluster.gpus * _WORKERS_PER_GPU) if on_gpu else files))
-        threads = self.threads or (max(1, cpus // most) if cluster.embedded else 1)
-        workers = most if self.workers else min(most, max(1, cpus // threads))
+        # Codecs take most of the time, so GPU nodes are used only when asked for, or when there are no others.
+        on_gpu = self.device == "cuda" or (self.device == "auto" and not without)
+        nodes = with_gpus if on_gpu or not without else without
+        largest = max((node.cpus for node in nodes), default=0)
+        if (self.threads or 1) > largest:
+            raise InputError(f"No node has the {self.threads or 1} CPUs for a worker; the largest has {largest:g}.")
+
+        workers = min(files, self.workers or (int(cluster.gpus * _WORKERS_PER_GPU) if on_gpu else _MAX_WORKERS))
+        threads = self.threads or (max(1, cluster.cores // workers) if cluster.embedded else 1)
+        if cluster.embedded and not self.workers:
+            workers = min(workers, cluster.cores // threads)
+        room = sum(node.cpus // threads * node.count for node in nodes) - self.spare_cpus / threads
+        workers = max(1, min(workers, int(room)))
         # Ray counts in ten-thousandths.
         share = math.floor(1e4 / math.ceil(workers / cluster.gpus)) / 1e4 if on_gpu else 0
-        return Layout(workers, threads, share)
+        return PoolSize(workers, threads, share, avoids_gpu_nodes=nodes is without)
+
+    def run(self, worklist: Worklist, work: Work, model_folder: Path, on_progress: OnProgress | None) -> None:
+        """Give every waiting file a result, on the Ray that this process is part of, or else as `connect` chooses.
+
+        If none is waiting, Ray is not even imported.
+        """
+        if not (files := worklist.waiting_totals()[0]):
+            return
+        on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        with nullcontext(connected()) if on_ray else connect() as cluster:
+            from pipelines.archive.actors import run_actors
+
+            run_actors(worklist, work, model_folder, self, self.size(cluster, files), on_progress or (lambda _: None))
+        for trace, source in worklist.tracebacks():
+            logging.getLogger(__name__).error("A bug in FlowMark, met while working on %r:\n%s", source, trace)

@@ -1,28 +1,32 @@
-"""`flowmark archive`: plan against the ledger, mark what is left, and leave the ledger as one file."""
+"""`flowmark archive`: plan against the ledger, mark what is left, and tidy the ledger."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from flowmark.errors import InputError
 from flowmark.keys import Key
-from flowmark.ledger.folder import Ledger
+from flowmark.ledger import Ledger, check_labels
 from flowmark.marking.marker import check_strength
 from flowmark.media.writing.encoders import Encoding
 from flowmark.model.runtime import Model
+from flowmark.storage.files import in_ledger, same_file
 from flowmark.storage.listing import state_of
 from flowmark.storage.location import Location
-from pipelines.archive.launch import launch
 from pipelines.archive.marking import MarkingWork
-from pipelines.archive.plan import plan, record_failures
-from pipelines.archive.pool import Pool, Progress
+from pipelines.archive.plan import plan
+from pipelines.archive.pool import OnProgress, Pool, Progress, StoppedError
+from pipelines.archive.records import claimed, copy_rows, copy_to_default, ledger_of, record_failures
 from pipelines.archive.request import Request
 from pipelines.archive.worklist import Worklist
 
+__all__ = ["Marking", "StoppedError", "Summary", "archive", "ledger_of"]
+
 MAX_LISTED = 100
-_MERGE_SECONDS = 30
+_TIDY_SECONDS = 30
 _DEFAULT_POOL = Pool()
 
 
@@ -36,6 +40,9 @@ class Marking:
     encoding: Encoding = field(default_factory=Encoding)
     overwrite: bool = False
     """Replace outputs that this archive did not make from the same source."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ledger: Location | None = None
+    """A central one, in place of the destination's own."""
 
 
 @dataclass(frozen=True)
@@ -61,44 +68,61 @@ def archive(
     destination: Location,
     marking: Marking,
     pool: Pool = _DEFAULT_POOL,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_progress: OnProgress | None = None,
 ) -> Summary:
     """Mark a folder, a manifest's files or those requested. After any interruption, call this again."""
     check_strength(marking.strength)
-    if files == destination:
-        raise InputError(f"The marked copies need a folder of their own, not the sources' ({destination}).")
-    if destination.is_local and state_of(destination).version:
-        raise InputError(f"The destination {destination} is a file; give a folder or an s3:// prefix.")
-    ledger, merged_at = Ledger(destination), time.monotonic()
-    ledger.check_key(marking.key)
+    _check_destination(destination, files)
+    own, ledger = Ledger(destination), ledger_of(destination, marking.ledger)
+    tidied_at = time.monotonic()
 
     def follow(progress: Progress) -> None:
-        nonlocal merged_at
+        nonlocal tidied_at
         if on_progress:
             on_progress(progress)
-        if time.monotonic() - merged_at > _MERGE_SECONDS:
-            with suppress(OSError):  # The workers judge whether the store is down.
-                ledger.merge(small_only=True)
-            merged_at = time.monotonic()
+        if time.monotonic() - tidied_at > _TIDY_SECONDS:
+            ledger.tidy()
+            tidied_at = time.monotonic()
 
     with Worklist.temporary() as worklist:
-        worklist.fill(files, exclude=destination)
-        plan(worklist, destination, ledger)
-        try:
-            ledger.create()
-        except (PermissionError, FileNotFoundError, NotADirectoryError) as error:
-            raise InputError(f"Cannot write to {destination}: {error.strerror}.") from error
-        record_failures(worklist, ledger)
-        launch(worklist, _work(destination, marking), marking.model.folder, pool, follow)
-        ledger.merge()
+        worklist.fill(files, exclude=destination, labels=check_labels(marking.labels))
+        copy_rows(own, ledger)  # The destination may have had its own ledger so far.
+        ledger.check_key(marking.key)
+        plan(worklist, destination, ledger, marking.key)
+        _create(destination, ledger)
+        with claimed(destination, ledger, marking.key) if worklist.waiting_totals()[0] else nullcontext():
+            record_failures(worklist, ledger)
+            try:
+                pool.run(worklist, _work(destination, ledger, marking), marking.model.folder, follow)
+                (ledger.merge if ledger.location == own.location else ledger.tidy)()
+            finally:
+                copy_to_default(ledger, destination)
         return _summarise(worklist, ledger, marking)
 
 
-def _work(destination: Location, marking: Marking) -> MarkingWork:
+def _check_destination(destination: Location, files: Location | Iterable[Request]) -> None:
+    if destination.is_local and state_of(destination).version:
+        raise InputError(f"The destination {destination} is a file; give a folder or an s3:// prefix.")
+    if isinstance(files, Location) and same_file(files, destination):
+        raise InputError(f"The marked copies need a folder of their own, not the sources' ({destination}).")
+    if in_ledger(destination):
+        raise InputError(f"The destination {destination} is a ledger or inside one; the copies need another folder.")
+
+
+def _create(destination: Location, ledger: Ledger) -> None:
+    try:
+        if destination.is_local:
+            Path(destination.path).mkdir(parents=True, exist_ok=True)
+        ledger.create()
+    except (PermissionError, FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"Cannot write to {error.filename or destination}: {error.strerror}.") from error
+
+
+def _work(destination: Location, ledger: Ledger, marking: Marking) -> MarkingWork:
     return MarkingWork(
-        key=marking.key,
+        keys=[marking.key],
         destination=destination,
-        model=marking.model.fingerprint,
+        ledger=ledger,
         model_uri=marking.model_uri,
         strength=marking.strength,
         encoding=marking.encoding,
@@ -108,18 +132,20 @@ def _work(destination: Location, marking: Marking) -> MarkingWork:
 
 def _summarise(worklist: Worklist, ledger: Ledger, marking: Marking) -> Summary:
     counts, frames, not_carried = worklist.counts(), 0, dict[str, str]()
-    for source, result in worklist.results("marked"):
+    for file, result in worklist.results("marked"):
         frames += result.details["frames"]
         if result.details["not_carried"] and len(not_carried) < MAX_LISTED:
-            not_carried[source] = result.details["not_carried"]
+            not_carried[file.source.uri] = result.details["not_carried"]
     return Summary(
         marked=counts.get("marked", 0),
         skipped=counts.get("skipped", 0),
         failed=counts.get("failed", 0),
         ignored=counts.get("ignored", 0),
         frames=frames,
-        failures={source: str(result.error) for source, result in islice(worklist.results("failed"), MAX_LISTED)},
-        ignored_files=[source for source, _ in islice(worklist.results("ignored"), MAX_LISTED)],
+        failures={
+            file.source.uri: str(result.error) for file, result in islice(worklist.results("failed"), MAX_LISTED)
+        },
+        ignored_files=[file.source.uri for file, _ in islice(worklist.results("ignored"), MAX_LISTED)],
         not_carried=not_carried,
         ledger=ledger.location.uri,
         model=marking.model.fingerprint,

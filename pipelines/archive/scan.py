@@ -1,17 +1,23 @@
 """`flowmark scan`: `detect` on many suspect files, with the workers that mark an archive."""
 
-import csv
-from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 
+from flowmark.errors import InputError
 from flowmark.keys import Key
-from flowmark.ledger.folder import Ledger
+from flowmark.ledger import LedgerSource, open_ledgers
+from flowmark.ledger.rows import storable
 from flowmark.model.runtime import Model
+from flowmark.storage.atomic import atomic_output
+from flowmark.storage.files import check_output
 from flowmark.storage.location import Location
-from pipelines.archive.launch import launch
-from pipelines.archive.pool import Pool, Progress
-from pipelines.archive.worker import Bench, Fetched, Work
-from pipelines.archive.worklist import Result, Task, Worklist
+from flowmark.text import write_csv
+from pipelines.archive.manifest import LABEL_PREFIX
+from pipelines.archive.pool import OnProgress, Pool
+from pipelines.archive.request import suffix_of
+from pipelines.archive.worker import LocalSource, Work, Worker
+from pipelines.archive.worklist import ListedFile, Result, Worklist, identity
 
 
 @dataclass(frozen=True)
@@ -20,60 +26,85 @@ class Finding:
 
     file: str
     status: str
-    """found, unmarked, failed or ignored."""
+    """found, unmarked, failed or ignored. Only a file that was read without damage can be unmarked."""
     id: str | None = None
     false_alarm: float | None = None
     original: str | None = None
-    """The source that was marked with this ID, if the ledger has it."""
+    """The source that was marked with this ID, if a ledger has it."""
     output: str | None = None
     error: str | None = None
-    """Why the file could not be read, or not to its end."""
+    """Why the file, or part of it, could not be read."""
+    key_fingerprint: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScanningWork(Work):
     scan_all: bool
 
-    def handle(self, bench: Bench, task: Task, source: Fetched) -> Result:
-        found = bench.child.call("detect", source.path, self.scan_all)
-        ids = {segment.id: segment.false_alarm for segment in found.segments}
+    def handle(self, worker: Worker, file: ListedFile, source: LocalSource) -> Result:
+        found = worker.ask_child("detect", source.path, self.scan_all)
+        marks = {segment.id: (segment.false_alarm, segment.key_fingerprint) for segment in found.segments}
         if found.found:
-            ids[found.id] = found.false_alarm
-        damage = found.damage and found.damage.replace(str(source.path), task.source.uri)
-        return Result("found" if ids else "unmarked", damage, {"ids": ids})
+            marks[found.id] = (found.false_alarm, found.key_fingerprint)
+        damage = found.damage and storable(found.damage.replace(str(source.path), file.source.uri))
+        if damage and not marks:
+            return Result("failed", f"No mark was found in what could be read. {damage}")
+        return Result("found" if marks else "unmarked", damage, {"marks": marks})
 
 
 def scan(
     files: Location,
-    key: Key,
+    keys: list[Key],
     model: Model,
-    ledger: Ledger | None,
+    ledger: LedgerSource,
     pool: Pool,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_progress: OnProgress | None = None,
     *,
     scan_all: bool = False,
+    report: Location | None = None,
 ) -> list[Finding]:
-    work = ScanningWork(key=key, known=ledger.known_ids(key) if ledger else (), scan_all=scan_all)
+    ledgers = open_ledgers(ledger)
+    ledgers.check_keys(keys)
+    known = tuple(ids for key in keys if (ids := ledgers.known_ids(key)))
     with Worklist.temporary() as worklist:
-        worklist.fill(files, exclude=ledger.location if ledger else None)
-        launch(worklist, work, model.folder, pool, on_progress)
-        results = list(worklist.results())
-    ids = {video_id for _, result in results for video_id in result.details.get("ids", ())}
-    originals = ledger.originals(ids) if ledger else {}
+        worklist.fill(files)
+        if report:
+            _check_report(report, worklist)
+        pool.run(worklist, ScanningWork(keys=keys, known=known, scan_all=scan_all), model.folder, on_progress)
+        results = [(file.source.uri, result, result.details.get("marks", {})) for file, result in worklist.results()]
+    ids = {video_id for *_, marks in results for video_id in marks}
+    originals = {key.fingerprint: ledgers.originals(ids, key) for key in keys}
     findings = []
-    for file, result in results:
-        for video_id, false_alarm in (result.details.get("ids") or {None: None}).items():
-            rows = originals.get(video_id)
-            original, output = (rows[0].source, rows[0].output) if rows else (None, None)
-            findings.append(Finding(file, result.status, video_id, false_alarm, original, output, result.error))
+    for file, result, marks in results:
+        if not marks:
+            findings.append(Finding(file, result.status, error=result.error))
+        for video_id, (false_alarm, key) in marks.items():
+            row = next(iter(originals[key].get(video_id, ())), None)
+            original, output, labels = (row.source, row.output, row.labels) if row else (None, None, {})
+            findings.append(Finding(file, "found", video_id, false_alarm, original, output, result.error, key, labels))
+    if report:
+        _write_report(findings, report)
     return findings
 
 
-def write_findings(findings: Iterable[Finding], report: Location) -> None:
-    """As CSV for a spreadsheet, which would take a bare ID for a number and some names for formulas."""
-    with report.staged() as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(field.name for field in fields(Finding))
-        for finding in findings:
-            cells = astuple(replace(finding, id=finding.id and f"0x{finding.id}"))
-            table.writerow(f"'{cell}" if str(cell).startswith(("=", "+", "-", "@")) else cell for cell in cells)
+def _check_report(report: Location, worklist: Worklist) -> None:
+    """Before the work, not after. A scanned folder may hold the last scan's report, which is replaced."""
+    if suffix_of(report.name) != ".csv" or (report.is_local and not Path(report.parent.path or "/").is_dir()):
+        raise InputError(f"The report must be a .csv file in an existing folder, unlike {report}.")
+    query = "SELECT source FROM files WHERE identity(source) = ? AND NOT (? AND source LIKE '%.csv')"
+    same = (existing := identity(report.uri)) and worklist.execute(query, (existing, bool(worklist.root))).fetchone()
+    check_output(report, [Location(same[0])] if same else [worklist.manifest] if worklist.manifest else [])
+
+
+def _write_report(findings: Sequence[Finding], report: Location) -> None:
+    """For a spreadsheet, which would take a bare ID for a number."""
+    columns = [column.name for column in fields(Finding) if column.name != "labels"]
+    labels = sorted({name for finding in findings for name in finding.labels})
+
+    def cells(finding: Finding) -> list[object]:
+        values = vars(finding) | {"id": finding.id and f"0x{finding.id}"}
+        return [*(values[column] for column in columns), *map(finding.labels.get, labels)]
+
+    with atomic_output([], report, overwrite=True) as draft:
+        write_csv(draft, [*columns, *(LABEL_PREFIX + name for name in labels)], map(cells, findings))

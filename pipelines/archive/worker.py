@@ -1,26 +1,31 @@
-"""What marking and scanning share for each file: a local copy, a child to decode it, and patience with the store."""
+"""What marking and scanning share for each file: room on the disk, a local copy, a child to decode it, and patience."""
 
+import os
+import random
 import shutil
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from flowmark.errors import FlowMarkError
 from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
+from flowmark.ledger.rows import storable
 from flowmark.media.scheduling import THREADS_VARIABLE
 from flowmark.storage.listing import concerns_one_file, state_of, walk
 from flowmark.storage.location import Location
-from pipelines.archive.decoding import MediaWork
-from pipelines.archive.request import printable, suffix_of
-from pipelines.archive.worklist import Result, Task
-from pipelines.isolation import Isolated, Report
+from flowmark.storage.scratch import scratch_folder
+from pipelines.archive.child import Child
+from pipelines.archive.request import suffix_of
+from pipelines.archive.worklist import ListedFile, Result
+from pipelines.isolation import BugError, Isolated, Report
 
+DISK_VARIABLE = "FLOWMARK_DISK_BYTES"
+_RESERVED = "flowmark-reserved-bytes-"
 _SPARE_BYTES = 100_000_000
 _MAX_PAUSE_SECONDS = 10
 Done = TypeVar("Done")
@@ -31,108 +36,143 @@ class OutageError(Exception):
 
 
 @dataclass(frozen=True)
-class Bench:
-    """What a worker has to work with."""
-
-    child: Isolated
-    """Holds a `MediaWork`."""
-    scratch: Path
-    root: Location | None
-    """As in `Worklist`."""
-    patience_seconds: float
-
-
-@dataclass(frozen=True)
-class Fetched:
+class LocalSource:
     path: Path
     version: str
-    folder: Path
-    """For this file's temporary ones."""
+    scratch: Path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work(ABC):
     """What is done to each file. It is made on the driver and copied to the workers."""
 
-    key: Key
-    known: KnownIds | tuple[()] = ()
+    keys: list[Key]
+    known: tuple[KnownIds, ...] = ()
+    written_per_source_byte: ClassVar[int] = 0
 
     def child(self, model_folder: Path, device: str, threads: int, stall_seconds: float, report: Report) -> Isolated:
         limits = {THREADS_VARIABLE: str(threads), "OPENBLAS_NUM_THREADS": "1"}
-        arguments = (model_folder, device, self.key, self.known)
-        return Isolated(MediaWork, *arguments, stall_seconds=stall_seconds, on_report=report, environment=limits)
+        arguments = (model_folder, device, self.keys, self.known)
+        return Isolated(Child, *arguments, stall_seconds=stall_seconds, on_report=report, environment=limits)
 
     @abstractmethod
-    def handle(self, bench: Bench, task: Task, source: Fetched) -> Result: ...
+    def handle(self, worker: "Worker", file: ListedFile, source: LocalSource) -> Result: ...
 
-    def record(self, task: Task, result: Result) -> None:  # noqa: B027
+    def record(self, file: ListedFile, result: Result) -> None:  # noqa: B027
         """Told of each file that failed or was ignored."""
 
-    def process(self, bench: Bench, task: Task, refusal: str | None = None) -> Result:
+
+@dataclass(frozen=True)
+class Worker:
+    work: Work
+    child: Isolated
+    root: Location | None
+    """As in `Worklist`."""
+    patience_seconds: float
+    report: Report
+
+    def process(self, file: ListedFile, refusal: str | None = None) -> Result:
         """With a `refusal`, the file fails for that reason, unopened."""
-        result = Result("failed", refusal) if refusal else patiently(bench, lambda: self._attempt(bench, task))
+        result = Result("failed", refusal) if refusal else self.patiently(lambda: self._attempt(file))
         if result.error:
-            patiently(bench, lambda: self.record(task, result), any_error=True)
+            self.patiently(lambda: self.work.record(file, result), any_error=True)
         return result
 
-    def _attempt(self, bench: Bench, task: Task) -> Result:
+    def ask_child(self, method: str, *arguments: object) -> Any:
+        """Waiting would not help a file that is too much for the disk or the memory."""
         try:
-            with _fetched(bench, task) as source:
+            return self.child.call(method, *arguments)
+        except FlowMarkError:
+            raise
+        except OSError as error:
+            raise FlowMarkError(str(error)) from error
+        except MemoryError as error:
+            raise FlowMarkError("There is not enough memory for it; a higher --threads runs fewer at once") from error
+
+    def patiently(self, step: Callable[[], Done], *, any_error: bool = False) -> Done:
+        """Repeat `step` while a store is down or full."""
+        pause, deadline = 0.5, None
+        while True:
+            try:
+                return step()
+            except OSError as error:
+                if concerns_one_file(error) and not any_error:
+                    raise
+                deadline = deadline or time.monotonic() + self.patience_seconds
+                if time.monotonic() >= deadline:
+                    raise OutageError(f"Storage was unusable for {self.patience_seconds:g} s: {error}") from error
+            time.sleep(pause)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+
+    def _attempt(self, file: ListedFile) -> Result:
+        try:
+            with self._fetched(file.source) as source:
                 try:
-                    if bench.root and not bench.child.call("is_media", source.path, task.source.name):
+                    if self.root and not self.ask_child("is_media", source.path, file.source.name):
                         return Result("ignored", "not a video or still")
-                    return self.handle(bench, task, source)
+                    return self.work.handle(self, file, source)
+                except BugError as error:
+                    return Result("failed", storable(str(error)), {"traceback": "".join(error.__notes__)})
                 except FlowMarkError as error:
-                    reason = str(error).replace(str(source.path), task.source.uri)
+                    reason = str(error).replace(str(source.path), file.source.uri)
         except FlowMarkError as error:
             reason = str(error)
         except OSError as error:
             if not concerns_one_file(error):
                 raise
-            reason = f"{error.filename2 or error.filename or task.source}: {error.strerror}"
-        _check_store(bench, task)
-        return Result("failed", printable(reason))
+            reason = f"{error.filename2 or error.filename or file.source}: {error.strerror}"
+        _check_store(self.root or file.source.parent)
+        return Result("failed", storable(reason))
+
+    @contextmanager
+    def _fetched(self, source: Location) -> Iterator[LocalSource]:
+        state = state_of(source)
+        if state.version is None:
+            raise FlowMarkError(f"{source} {state.problem}")
+        download = 0 if source.is_local else state.size
+        with self._scratch(download + state.size * self.work.written_per_source_byte) as scratch:
+            free = shutil.disk_usage(scratch).free
+            if free < _SPARE_BYTES:
+                raise OSError(f"The disk of {scratch.parent} is full; TMPDIR can name another")
+            if download > min(free - _SPARE_BYTES, _disk_limit() or free):
+                raise FlowMarkError(f"{source} does not fit in {scratch.parent}; TMPDIR can name a larger disk")
+            path = source.on_disk(scratch / f"source{suffix_of(source.name)[:16]}")
+            path.open("rb").close()  # A file that may not be read must not pass for one that is not media.
+            yield LocalSource(path, state.version, scratch)
+
+    @contextmanager
+    def _scratch(self, needed_bytes: int) -> Iterator[Path]:
+        """A folder, once the other workers of this pod leave room for it.
+
+        A pod sees its node's free space, but is evicted beyond its own limit. So each worker states its need in a
+        file's name, and takes it back if the sum is too much.
+        """
+        limit = _disk_limit()
+        while True:
+            with scratch_folder() as scratch:
+                if limit:
+                    (scratch / f"{_RESERVED}{min(needed_bytes, limit)}").touch()
+                reserved = scratch.parent.glob(f"flowmark-*/{_RESERVED}*") if limit else ()
+                if sum(int(each.name.removeprefix(_RESERVED)) for each in reserved) <= limit:
+                    yield scratch
+                    return
+            self.report(0, 0)
+            time.sleep(random.uniform(0.2, 2))
 
 
-def patiently(bench: Bench, step: Callable[[], Done], *, any_error: bool = False) -> Done:
-    """Repeat `step` while a store is down or full."""
-    pause, deadline = 0.5, None
-    while True:
-        try:
-            return step()
-        except OSError as error:
-            if concerns_one_file(error) and not any_error:
-                raise
-            deadline = deadline or time.monotonic() + bench.patience_seconds
-            if time.monotonic() >= deadline:
-                raise OutageError(f"Storage was unusable for {bench.patience_seconds:g} s: {error}") from error
-        time.sleep(pause)
-        pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+def _disk_limit() -> int:
+    """0 for none. A tenth is left for logs and Ray's own files."""
+    text = os.environ.get(DISK_VARIABLE) or "0"
+    if not text.isdecimal():
+        raise OutageError(f"{DISK_VARIABLE} must be a number of bytes, not {text!r}")
+    return int(text) * 9 // 10
 
 
-def _check_store(bench: Bench, task: Task) -> None:
+def _check_store(folder: Location) -> None:
     """When a mount or a credential has gone, every file looks missing, forbidden or damaged."""
-    folder = bench.root or task.source.parent
     try:
         present = any(walk(folder))
     except OSError as error:
         raise ConnectionError(f"Cannot list {folder}: {error.strerror or error}") from error
     if not present:
         raise ConnectionError(f"{folder} is empty or missing on a worker's node; every node must see the sources")
-
-
-@contextmanager
-def _fetched(bench: Bench, task: Task) -> Iterator[Fetched]:
-    state = state_of(task.source)
-    if state.version is None:
-        raise FlowMarkError(f"{task.source} {state.problem}")
-    free = shutil.disk_usage(bench.scratch).free
-    if free < _SPARE_BYTES:
-        raise OSError(f"The disk of {bench.scratch.parent} is full; TMPDIR can name another")
-    if not task.source.is_local and free < state.size + _SPARE_BYTES:
-        raise FlowMarkError(f"{task.source} does not fit in {bench.scratch.parent}; TMPDIR can name a larger disk")
-    with tempfile.TemporaryDirectory(dir=bench.scratch) as folder:
-        copy = Path(folder, f"source{suffix_of(task.source.name)[:16]}")
-        path = task.source.on_disk(copy)
-        path.open("rb").close()  # A file that may not be read must not pass for one that is not media.
-        yield Fetched(path, state.version, Path(folder))

@@ -1,4 +1,4 @@
-"""`flowmark archive` and `scan`, and `--ledger` for `detect` and `verify`."""
+"""`flowmark archive` and `scan`."""
 
 import argparse
 import sys
@@ -6,26 +6,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flowmark.cli.commands import (
     add_key_option,
+    add_label_option,
+    add_ledger_options,
     add_marking_options,
     add_model_options,
     chosen_encoding,
     open_model,
-    run_detect,
-    run_verify,
 )
-from flowmark.cli.common import Outcome, Subparsers, add_command
-from flowmark.errors import InputError
+from flowmark.cli.common import Once, Outcome, Subparsers, add_command
 
 if TYPE_CHECKING:
     from flowmark.model.runtime import Model
     from pipelines.archive.pool import Pool, Progress
     from pipelines.archive.run import Summary
+    from pipelines.archive.scan import Finding
 
 _TERMINAL_ROWS = 20
 _LOG_SECONDS = 10
@@ -39,20 +37,15 @@ def add_commands(commands: Subparsers) -> None:
     archive.add_argument("destination", metavar="DST", help="folder or s3:// prefix for the copies and the ledger")
     add_marking_options(archive)
     archive.add_argument("--overwrite", action="store_true", help="replace files in DST that this archive did not make")
+    archive.add_argument("--ledger", metavar="URI", action=Once, help="a central ledger, in place of one in DST")
+    add_label_option(archive)
     scan.add_argument("--scan-all", action="store_true", help="read each file whole, to find every ID in it")
-    scan.add_argument("--report", metavar="FILE.csv", type=Path, help="also write a table of every file")
+    scan.add_argument("--report", metavar="FILE.csv", help="also write a table of every file")
+    add_ledger_options(scan, several=True)
     for command in (archive, scan):
         _add_pool_options(command)
-        add_key_option(command)
+        add_key_option(command, several=command is scan)
         add_model_options(command)
-
-    detect, verify = commands.choices["detect"], commands.choices["verify"]
-    for command in (detect, verify, scan):
-        command.add_argument(
-            "--ledger", metavar="URI", help="an archive's DST or ledger: name the original, and read weaker marks"
-        )
-    for command in (detect, verify):
-        command.set_defaults(handler=_trace)
 
 
 def _add_pool_options(command: argparse.ArgumentParser) -> None:
@@ -83,21 +76,27 @@ def _archive(args: argparse.Namespace) -> Outcome:
     from pipelines.keys import existing_key
 
     source, destination, pool = Location.parse(args.source), Location.parse(args.destination), _pool(args)
-    encoding = chosen_encoding(args)
     marking = Marking(
-        existing_key(args.key_file), _model(args), args.model_uri, args.strength, encoding, args.overwrite
+        existing_key(args.key_file),
+        _model(args),
+        args.model_uri,
+        args.strength,
+        chosen_encoding(args),
+        args.overwrite,
+        args.labels,
+        None if args.ledger is None else Location.parse(args.ledger),
     )
     with _progress_bar("Marking") as show:
         summary = archive(source, destination, marking, pool, show)
     return Outcome(asdict(summary), _describe(summary), 1 if summary.failed else 0)
 
 
-def _describe(summary: "Summary") -> str:
+def _describe(summary: "Summary") -> list[str]:
     lines = [f"Marked {summary.marked:,}, skipped {summary.skipped:,} finished earlier, failed {summary.failed:,}."]
     lines += _some([f"Failed: {source}: {why}" for source, why in summary.failures.items()], summary.failed)
     lines += _some([f"Not a video or still, so not copied: {each}" for each in summary.ignored_files], summary.ignored)
     lines += _some([f"Not carried over from {source}: {what}" for source, what in summary.not_carried.items()])
-    return "\n".join([*lines, f"Ledger: {summary.ledger}"])
+    return [*lines, f"Ledger: {summary.ledger}"]
 
 
 def _some(lines: list[str], total: int | None = None, rest: str = "the ledger") -> list[str]:
@@ -106,52 +105,32 @@ def _some(lines: list[str], total: int | None = None, rest: str = "the ledger") 
 
 
 def _scan(args: argparse.Namespace) -> Outcome:
-    from flowmark.keys import load_key
-    from flowmark.ledger.folder import Ledger
+    from flowmark.keys import resolve_keys
     from flowmark.storage.location import Location
-    from pipelines.archive.scan import scan, write_findings
+    from pipelines.archive.scan import scan
 
-    source, pool = Location.parse(args.source), _pool(args)
-    report = args.report and Location.parse(args.report)
-    if report and (args.report.suffix.lower() != ".csv" or not args.report.parent.is_dir() or report == source):
-        raise InputError(f"The report must be a .csv file in an existing folder, and not the manifest: {args.report}.")
-    ledger = Ledger.open(args.ledger) if args.ledger else None
+    source, pool, keys = Location.parse(args.source), _pool(args), resolve_keys(args.key_file)
+    report = None if args.report is None else Location.parse(args.report)
     with _progress_bar("Scanning") as show:
-        findings = scan(source, load_key(args.key_file), _model(args), ledger, pool, show, scan_all=args.scan_all)
-    if report:
-        write_findings(findings, report)
+        findings = scan(source, keys, _model(args), args.ledger, pool, show, scan_all=args.scan_all, report=report)
     statuses = Counter({finding.file: finding.status for finding in findings}.values())
     counts = {status: statuses[status] for status in ("found", "unmarked", "failed", "ignored")}
-    found = [f"{f.file}: ID {f.id}" + f", a copy of {f.original}" * bool(f.original) for f in findings if f.id]
+    found = [_describe_found(finding, len(keys) > 1) for finding in findings if finding.id]
     failed = [f"Failed: {f.file}: {f.error}" for f in findings if f.status == "failed"]
     lines = [", ".join(f"{count:,} {status}" for status, count in counts.items())]
     lines += [line for each in (found, failed) for line in _some(each, len(each), "--json or --report")]
-    data = {**counts, "files": [asdict(finding) for finding in findings]}
-    return Outcome(data, "\n".join(lines), 1 if failed else 0)
+    return Outcome({**counts, "files": [asdict(finding) for finding in findings]}, lines, 1 if failed else 0)
 
 
-def _trace(args: argparse.Namespace) -> Outcome:
-    """`detect` or `verify`, with a ledger if one is given."""
-    if args.ledger is None:
-        return run_detect(args) if args.command == "detect" else run_verify(args)
-
-    from flowmark.keys import load_key
-    from flowmark.ledger.folder import Ledger
-    from flowmark.ledger.tracing import describe_originals, original_frames, with_originals
-
-    ledger = Ledger.open(args.ledger)
-    known, look_up = ledger.known_ids(load_key(args.key_file)), cache(lambda *ids: ledger.originals(ids))
-    if args.command == "detect":
-        outcome = run_detect(args, known)
-    else:
-        outcome = run_verify(
-            args,
-            known,
-            lambda video_id: original_frames(look_up(video_id).get(video_id, ())),
-            lambda video_id: next((row.source for row in look_up(video_id).get(video_id, ())), None),
-        )
-    answer = with_originals(outcome.data, look_up)
-    return Outcome(answer, "\n".join([outcome.text, *describe_originals(answer)]), outcome.exit_code)
+def _describe_found(finding: "Finding", several_keys: bool) -> str:
+    parts = [
+        f"{finding.file}: ID {finding.id}",
+        several_keys and f"key {finding.key_fingerprint}",
+        finding.original and f"a copy of {finding.original}",
+        *(f"{name}={value}" for name, value in finding.labels.items()),
+        finding.error and f"but {finding.error}",
+    ]
+    return ", ".join(part for part in parts if part)
 
 
 @contextmanager

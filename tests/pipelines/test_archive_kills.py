@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ from tests.pipelines.archives import clip, counts, outputs, rows
 from tests.pipelines.commands import CHECKOUT, flowmark_here, job_here
 from tests.pipelines.processes import free_port, started
 from tests.pipelines.servers import minio_server
+
+pytestmark = pytest.mark.cluster
 
 
 class Faults:
@@ -53,13 +56,13 @@ def faults(tmp_path):
     return Faults(tmp_path / "faults")
 
 
-def test_crashes_and_hangs_cost_only_their_own_file(joined, faults, key, model, monkeypatch, tmp_path):
+def test_crashes_and_hangs_cost_only_their_own_file(joined, faults, key, model, caplog, monkeypatch, tmp_path):
     from pipelines.registry import MODEL_NAME, open_client, register
 
     client = open_client()
     version = register(client, client.create_run("0").info.run_id, model.folder, {})
     client.set_registered_model_alias(MODEL_NAME, "archive", version.rpartition("/")[2])
-    struck = {"decode-crash": "crash", "decode-hang": "hang", "decode-unlucky": "die once"}
+    struck = {"decode-crash": "crash", "decode-hang": "hang", "decode-bug": "bug", "decode-unlucky": "die once"}
     for frames, (name, action) in enumerate((struck | {"record-published": "die once"}).items(), 2):
         clip(tmp_path / f"in/{name.partition('-')[2]}.mp4", frames)
         faults.set(f"{name}.mp4", action)
@@ -69,18 +72,33 @@ def test_crashes_and_hangs_cost_only_their_own_file(joined, faults, key, model, 
 
     done = job_here("jobs/archive.py", tmp_path / "in", tmp_path / "out", *options)
 
-    assert (done.returncode, counts(done)) == (1, (1, 1, 2))
+    assert (done.returncode, counts(done)) == (1, (1, 1, 3))
     errors = {row.output: row.error for row in rows(tmp_path / "out") if row.status == "failed"}
     assert "crashed (Segmentation fault" in errors["crash.mp4"] and "hung" in errors["hang.mp4"]
+    assert "A bug in FlowMark: KeyError" in errors["bug.mp4"] and "in _strike" in caplog.text
     made = {name: (row.status, row.model_uri) for name, row in outputs(tmp_path / "out").items()}
     assert made == dict.fromkeys(["unlucky.mp4", "published.mp4"], ("marked", version))
-    assert {path.read_text() for path in faults.folder.iterdir()} == {"crash", "hang"}
-    assert all(part in done.stderr for part in ("4/4 files, 2 failed", "frames/s", "left"))
+    assert {path.read_text() for path in faults.folder.iterdir()} == {"crash", "hang", "bug"}
+    assert all(part in done.stderr for part in ("5/5 files, 3 failed", "frames/s", "left"))
 
     logs = [path.read_bytes() for path in Path(joined.variables["RAY_TMPDIR"]).rglob("logs/**/*") if path.is_file()]
     written = [*logs, (done.stdout + done.stderr + repr(rows(tmp_path / "out"))).encode()]
     spellings = (key.secret, key.secret.hex().encode(), repr(key.secret)[2:-1].encode())
     assert logs and not any(spelling in text for spelling in spellings for text in written)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_a_run_as_ctrl_c_does(number, joined, faults, tmp_path):
+    clip(tmp_path / "in/a.mp4")
+    faults.set("decode-a.mp4", "wait")
+    command = ["flowmark", "archive", tmp_path / "in", tmp_path / "out"]
+    with started(command, joined.environment | faults.variables(), stderr=subprocess.PIPE, text=True) as driver:
+        faults.reached("decode-a.mp4", driver)
+        driver.send_signal(number)
+        printed = driver.communicate(timeout=200)[1]
+    assert (driver.returncode, printed.splitlines()[-1]) == (130, "flowmark: interrupted")
+    assert "PC: @" not in printed and "Traceback" not in printed
+    assert [path.suffix for path in (tmp_path / "out").rglob("*") if path.is_file()] == [".parquet"]
 
 
 def test_a_killed_driver_is_resumed(joined, faults, tmp_path):
@@ -114,6 +132,7 @@ def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypa
         pytest.skip("needs `minio` on PATH")
     source, destination, port = Location("s3://videos/in"), Location("s3://videos/in/marked"), free_port()
     names = ["last.mp4", "día 1/50% #2?.mov", "first.mp4"]
+    headers = {"ContentType": "video/mp4", "CacheControl": "max-age=60", "Metadata": {"reel": "7"}}
     faults.set("decode-source.mov", "wait")
     command = ["flowmark", "archive", source.uri, destination.uri, "--workers=1", "--patience=0.1", "--json"]
     request.addfinalizer(_client.cache_clear)
@@ -123,7 +142,8 @@ def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypa
             monkeypatch.setenv(name, value)
         _client.cache_clear()
         for frames, name in enumerate(names, 2):
-            (source / name).upload(clip(tmp_path / f"clip{Path(name).suffix}", frames))
+            content = clip(tmp_path / f"clip{Path(name).suffix}", frames).read_bytes()
+            _client().put_object(Bucket="videos", Key=f"in/{name}", Body=content, Tagging="rights=EU", **headers)
         run = started(command, joined.environment | variables, stderr=subprocess.PIPE, text=True)
         driver = run.__enter__()
         request.addfinalizer(lambda: run.__exit__(None, None, None))
@@ -136,6 +156,9 @@ def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypa
         assert [(row.output, row.status) for row in rows(destination)] == [("first.mp4", "marked")]
         assert counts(joined.run(*command, **variables)) == (2, 1, 0)
         assert sorted(outputs(destination)) == sorted(names)
+        copy = {"Bucket": "videos", "Key": "in/marked/last.mp4"}
+        assert headers.items() <= _client().head_object(**copy).items()
+        assert _client().get_object_tagging(**copy)["TagSet"] == [{"Key": "rights", "Value": "EU"}]
         assert len(list(walk(destination / FOLDER))) == 1
 
 

@@ -1,4 +1,4 @@
-"""Makes real processes crash, hang, die or wait at an exact step. Python runs this on start if it is on PYTHONPATH.
+"""Makes real processes crash, raise, hang, die or wait at an exact step. Python runs this on start if it is on PYTHONPATH.
 
 A fault is a file in $FAULTS named STEP-FILENAME that holds an action. The steps are `decode` (the child opens a
 source), `publish` (an output is about to take its name) and `record` (the row after that is about to be written).
@@ -22,6 +22,8 @@ def _strike(step, name):
     action = fault.read_text()
     if action == "crash":
         ctypes.string_at(1)
+    elif action == "bug":
+        raise KeyError(name)
     elif action == "hang":
         ctypes.PyDLL(None).sleep(600)  # Keeps the interpreter's lock, as a spinning decoder may.
     elif action == "die once":

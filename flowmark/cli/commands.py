@@ -1,7 +1,6 @@
 """The library's commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import argparse
-from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,10 +9,10 @@ from flowmark.cli.common import Once, Outcome, Subparsers, add_command
 from flowmark.errors import InputError
 
 if TYPE_CHECKING:
-    from flowmark.format.payload import KnownIds
+    from flowmark.detection import Detection
     from flowmark.media.rewrite import Encoding
     from flowmark.model.runtime import Model
-    from flowmark.verification import FrameCount
+    from flowmark.verification import Verification
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -27,18 +26,12 @@ def add_commands(subparsers: Subparsers) -> None:
     embed.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
     add_label_option(embed)
     add_ledger_options(embed)
+    add_key_option(embed)
+    add_model_options(embed)
 
-    detect = add_command(subparsers, "detect", run_detect, "read a file's ID")
+    detect = add_command(subparsers, "detect", _detect, "read a file's ID, and name its original")
     detect.add_argument("--scan-all", action="store_true", help="read the whole file, and list every ID with its times")
-    verify = add_command(subparsers, "verify", run_verify, "list how a marked video was re-cut")
-    verify.add_argument("--frames", metavar="N", type=int, help="the original's frame count, to check the end too")
-    verify.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page that anyone can read")
-    for command in (detect, verify):
-        command.add_argument("file", metavar="FILE", type=Path)
-        command.add_argument("--expect", metavar="HEX", help="confirm this ID; works on more damaged copies")
-    for command in (embed, detect, verify):
-        add_key_option(command)
-        add_model_options(command)
+    add_search_options(detect)
 
     sample = add_command(subparsers, "sample", _sample, "write the bundled sample clip")
     sample.add_argument("destination", metavar="DST.mp4")
@@ -51,6 +44,16 @@ def add_marking_options(command: argparse.ArgumentParser) -> None:
     quality.add_argument("--lossless", action="store_true")
     command.add_argument("--codec", help="a codec or a hardware encoder, such as h264_nvenc (default: the source's)")
     command.add_argument("--preset", help="encoder speed, by x264's names (default: medium)")
+
+
+def add_search_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a file or an s3:// address")
+    command.add_argument(
+        "--expect", metavar="HEX", action="append", help="confirm this ID, on more damaged copies too; repeatable"
+    )
+    add_ledger_options(command, several=True)
+    add_key_option(command, several=True)
+    add_model_options(command)
 
 
 def add_key_option(command: argparse.ArgumentParser, *, several: bool = False) -> None:
@@ -103,6 +106,29 @@ def chosen_encoding(args: argparse.Namespace) -> "Encoding":
     return Encoding(args.codec, args.crf, args.preset, args.lossless)
 
 
+def chosen_search(args: argparse.Namespace) -> dict[str, Any]:
+    """Arguments for `detect` and `verify`. Key files are read here and only once, since they may be pipes."""
+    from flowmark.keys import resolve_keys
+    from flowmark.ledger import open_ledgers
+
+    keys = args.key_file and resolve_keys(args.key_file)
+    return {"expect": args.expect, "key": keys, "ledger": open_ledgers(args.ledger)}
+
+
+def describe_tracing(result: "Detection | Verification", search: dict[str, Any], args: argparse.Namespace) -> list[str]:
+    from flowmark.keys import resolve_keys
+    from flowmark.ledger.tracing import describe_original
+
+    lines = [describe_original(row) for row in result.originals]
+    if result.id and not result.original and args.ledger:
+        lines.append(f"ID {result.id} is not in the ledger.")
+    if not result.id:
+        untried = search["ledger"].fingerprints() - {key.fingerprint for key in resolve_keys(search["key"])}
+        if untried:
+            lines.append(f"The ledger also has marks of keys that were not tried: {', '.join(sorted(untried))}.")
+    return lines
+
+
 def _embed(args: argparse.Namespace) -> Outcome:
     from tqdm import tqdm
 
@@ -137,36 +163,14 @@ def _embed(args: argparse.Namespace) -> Outcome:
     return Outcome(asdict(result), lines)
 
 
-def run_detect(args: argparse.Namespace, known: "Sequence[str] | KnownIds" = ()) -> Outcome:
+def _detect(args: argparse.Namespace) -> Outcome:
     from flowmark.detection import detect
     from flowmark.reports.summaries import describe_detection
 
-    result = detect(
-        args.file, expect=args.expect, known=known, scan_all=args.scan_all, key=args.key_file, model=open_model(args)
-    )
-    return Outcome(asdict(result), describe_detection(result, args.expect), 0 if result.found else 1)
-
-
-def run_verify(
-    args: argparse.Namespace,
-    known: "Sequence[str] | KnownIds" = (),
-    frames: "FrameCount" = None,
-    source_of: Callable[[str], str | None] = lambda _: None,
-) -> Outcome:
-    from flowmark.reports.summaries import describe_verification
-    from flowmark.verification import verify
-
-    if args.report and args.report.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"The report's name must end in .html, unlike {args.report.name}.")
-    if args.report and not args.report.parent.is_dir():
-        raise InputError(f"The report's folder {args.report.parent} does not exist.")
-    model, frames = open_model(args), frames if args.frames is None else args.frames
-    result = verify(args.file, expect=args.expect, known=known, original_frames=frames, key=args.key_file, model=model)
-    if args.report:
-        from flowmark.reports.page import write_report
-
-        write_report(result, args.file, args.report, result.id and source_of(result.id))
-    return Outcome(asdict(result), describe_verification(result), 0 if result.verdict == "intact" else 1)
+    search = chosen_search(args)
+    result = detect(args.file, scan_all=args.scan_all, model=open_model(args), **search)
+    lines = [*describe_detection(result, args.expect).split("\n"), *describe_tracing(result, search, args)]
+    return Outcome(asdict(result), lines, 0 if result.found else 1)
 
 
 def _sample(args: argparse.Namespace) -> Outcome:

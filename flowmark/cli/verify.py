@@ -1,0 +1,38 @@
+"""`flowmark verify`."""
+
+import argparse
+from contextlib import ExitStack
+from dataclasses import asdict
+
+from flowmark.cli.common import Once, Outcome, Subparsers, add_command
+from flowmark.cli.commands import add_search_options, chosen_search, describe_tracing, open_model
+from flowmark.errors import InputError
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    command = add_command(subparsers, "verify", _verify, "list how a marked video was re-cut")
+    command.add_argument("--frames", metavar="N", type=int, help="the original's frame count, if no ledger has it")
+    command.add_argument("--report", metavar="FILE.html", action=Once, help="also write a page that anyone can read")
+    add_search_options(command)
+
+
+def _verify(args: argparse.Namespace) -> Outcome:
+    from flowmark.reports.summaries import describe_verification
+    from flowmark.storage.atomic import atomic_output
+    from flowmark.storage.files import fetched
+    from flowmark.verification import verify
+
+    if args.report and not args.report.lower().endswith((".html", ".htm")):
+        raise InputError(f"The report's name must end in .html, unlike {args.report}.")
+    with fetched(args.file) as path, ExitStack() as report:
+        search = chosen_search(args)
+        if args.report:  # A name that cannot be written is refused before the work.
+            inputs = [args.file, *search["ledger"].locations]
+            draft = report.enter_context(atomic_output(inputs, args.report, overwrite=True))
+        result = verify(path, original_frames=args.frames, model=open_model(args), **search)
+        if args.report:
+            from flowmark.reports.page import write_report
+
+            write_report(result, path, draft, result.original.source if result.original else None)
+    lines = [*describe_verification(result).split("\n"), *describe_tracing(result, search, args)]
+    return Outcome(asdict(result), lines, 0 if result.verdict == "intact" else 1)

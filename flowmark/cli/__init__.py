@@ -29,6 +29,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(hide_keys(message)))
 
+    def print_help(self, file: object = None) -> None:
+        if not _print(self.format_help().splitlines()):
+            self.exit(1)
+
 
 def build_parser() -> tuple[argparse.ArgumentParser, Subparsers]:
     parser = _Parser(prog="flowmark", description="Invisible video watermarking.")
@@ -48,12 +52,7 @@ def run(
     if isinstance(sys.stdout, io.TextIOWrapper):  # Files' names need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     argv = sys.argv[1:] if argv is None else argv
-    try:
-        args = parser.parse_args(argv)
-    except SystemExit:
-        if _print([]):  # The help is still in the buffer.
-            raise
-        return 1
+    args = parser.parse_args(argv)
     # The matrices are small, and idle BLAS threads would spin on the cores that the codecs need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     stop_on_signals()
@@ -114,8 +113,8 @@ def _print(lines: Sequence[str]) -> bool:
             print(printable(line))
         sys.stdout.flush()
     except OSError as error:
-        answer = f" The answer began: {printable(lines[0][:300])}" if lines else ""
-        _complain(f"could not write to stdout: {error.strerror}.{answer}")
+        began = printable("".join(lines[:1])[:300])  # It may hold the ID of a copy that was made.
+        _complain(f"could not write to stdout: {error.strerror}. The answer began: {began}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
         return False
     return True

@@ -192,7 +192,3 @@ def with_originals(answer: dict[str, Any], look_up: Callable[..., Mapping[str, S
     originals = look_up(*ids)
     rows = [vars(row) for video_id in ids for row in originals.get(video_id, ())]
     return answer | {"original": next((row for row in rows if row["id"] == answer["id"]), None), "originals": rows}
-
-
-def describe_originals(answer: dict[str, Any]) -> list[str]:
-    return [describe_original(Row(**row)) for row in answer["originals"]]

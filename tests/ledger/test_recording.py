@@ -82,6 +82,7 @@ def test_the_variable_names_the_default_ledger_and_no_ledger_leaves_no_record(ru
     assert run("ledger central --json")[1]["count"] == 1
 
 
+@pytest.mark.slow
 def test_every_key_ledger_and_expected_id_is_tried(run):
     for name in "12":
         Path(f"key{name}").write_text(name * 64)

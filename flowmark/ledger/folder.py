@@ -163,9 +163,8 @@ class Ledger:
 
         return Ledgers([self]).originals(ids)
 
-    def merge(self, sizes: range | None = None, *, small_only: bool = False) -> None:
+    def merge(self, sizes: range | None = None) -> None:
         """Make one file of all, or of those of these sizes."""
-        sizes = range(_SMALL_BYTES) if small_only else sizes
         if len(self._parts(sizes)) > 1:
             with self._snapshot(sizes) as (parts, rows):
                 self._write(_MERGED, chain.from_iterable(_histories(rows)))

@@ -170,7 +170,7 @@ class Trainer:
         if culprits or not norm.isfinite():
             raise TrainingError(
                 f"Stage {self.stage.number}, step {self.steps_done}: {', '.join(culprits) or 'the gradient'} is not "
-                f"finite. The last checkpoint is sound; lower the stage's learning_rate (now {self.stage.learning_rate})."
+                f"finite. The last checkpoint is sound; lower the learning_rate (now {self.stage.learning_rate})."
             )
         for group in optimiser.param_groups:
             group["lr"] = self.stage.rate(self.steps_done)
@@ -213,4 +213,7 @@ class Trainer:
         return validation.validate(self.networks, self.stage, parts)
 
     def pictures(self, samples: Sample) -> dict[str, np.ndarray]:
-        return validation.pictures(self.networks, self.stage, to_tensors(samples, self._device))
+        """The first frame of each sample, side by side."""
+        clips = split(to_tensors(samples, self._device), 1)
+        columns = [validation.pictures(self.networks, self.stage, clip) for clip in clips]
+        return {name: np.hstack([column[name] for column in columns]) for name in columns[0]}

@@ -61,16 +61,16 @@ def _mask_figures(result: Pass) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def pictures(networks: Networks, stage: Stage, batch: Batch) -> dict[str, np.ndarray]:
-    """The first frame of each sample, side by side."""
-    result = _run(networks, stage, batch, Route(), np.random.default_rng(0))
-    frames, embedding = batch["frames"], result.embedding
-    original, marked = to_rgb(frames[:, 0]), to_rgb(frames[:, 0] + result.change[:, 0])
-    masks = {"predicted_mask": embedding.mask, "decoded_mask": result.decoded_mask, "dark_mask": embedding.dark}
+def pictures(networks: Networks, stage: Stage, clip: Batch) -> dict[str, np.ndarray]:
+    """The first frame of a batch of one clip, with its residual and masks."""
+    result = _run(networks, stage, clip, Route(), np.random.default_rng(0), unmarked=True)
+    frame, embedding = clip["frames"][:, 0], result.embedding
+    original, marked = to_rgb(frame), to_rgb(frame + result.change[:, 0])
     rows = {"original": original, "marked": marked, "residual": 0.5 + _RESIDUAL_MAGNIFICATION * (marked - original)}
-    for name, mask in masks.items():
-        rows[name] = functional.interpolate(mask[:: frames.shape[1]], frames.shape[-2:]).expand(-1, 3, -1, -1)
-    return {name: np.hstack(list(_bytes(row))) for name, row in rows.items()}
+    masks = {"predicted_mask": embedding.mask, "decoded_mask": result.decoded_mask, "dark_mask": embedding.dark}
+    for name, mask in (masks | {"unmarked_mask": cast(Tensor, result.unmarked_mask)}).items():
+        rows[name] = functional.interpolate(mask[:1], frame.shape[-2:]).expand(-1, 3, -1, -1)
+    return {name: _bytes(row)[0] for name, row in rows.items()}
 
 
 def _run(

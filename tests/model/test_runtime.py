@@ -29,7 +29,8 @@ def test_the_onnx_graphs_and_the_half_precision_weights_are_the_same_networks(so
         assert np.linalg.norm(a - b) < 0.05 * np.linalg.norm(a)
 
 
-def test_a_model_with_learned_message_layers_marks_and_reads_through_the_same_calls(source, key, tmp_path):
+@pytest.mark.slow
+def test_an_untrained_model_with_the_papers_layers_marks_and_finds_nothing(source, key, tmp_path):
     narrow = {"encoder_widths": (8, 8), "decoder_widths": (8, 8), "mask_decoder_widths": (8, 8)}
     config = replace(PAPER, mask_width=4, stem_width=8, **narrow)
     save_model(tmp_path, Embedder(config), Decoder(config), {})
@@ -37,7 +38,6 @@ def test_a_model_with_learned_message_layers_marks_and_reads_through_the_same_ca
     clip = np.stack([frame.to_ndarray(format="rgb24") for frame in frames_of(source, 3)])
     result = watermarker.embed(clip, "0" * 16)
     assert 0 < np.abs(result - clip.astype(int)).mean() < 10
-    # Untrained, it reads nothing, and has to say so.
     assert (watermarker.detect(result).found, watermarker.verify(result).verdict) == (False, "unmarked")
 
 

@@ -76,6 +76,10 @@ def test_a_word_of_any_length_reads_back_from_its_pattern(bits, rng):
         (lambda: replace(COMPACT, word_bits=337), "from 1 to 336"),
         (lambda: replace(load_recipe("paper"), word_bits=48), "from 112 to 112"),
         (lambda: replace(COMPACT.stages[2], autoencoder="name"), "autoencoder_share is 0"),
+        (lambda: replace(COMPACT.stages[2], clips_per_pass=0), "clips_per_pass must be above 0"),
+        (lambda: replace(COMPACT.stages[2], codecs=(("mpeg2", 1, 20, 30),)), "not mpeg2"),
+        (lambda: replace(COMPACT.objective, warm_start_accuracy=90), "between 0.5 and 1"),
+        (lambda: replace(COMPACT.objective, warm_start_ramp=0), "at least 1"),
     ],
 )
 def test_impossible_settings_are_refused(build, cause):
@@ -91,6 +95,7 @@ def test_a_folder_that_holds_no_autoencoder_is_refused(tmp_path):
         Autoencoder(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_stage_4_starts_from_a_model_folder_and_trains_through_the_autoencoder(autoencoder, batch, rng):
     recipe = COMPACT.against(autoencoder)
     assert Recipe.from_dict(recipe.to_dict()) == recipe

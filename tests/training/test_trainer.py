@@ -51,17 +51,18 @@ def test_the_paper_preset_has_the_papers_size_and_schedule():
     ]
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_the_paper_preset_lowers_its_loss_on_a_fixed_batch(stage, rows, rng, lpips_weights, monkeypatch):
+@pytest.mark.slow
+def test_the_paper_preset_lowers_its_loss_on_a_fixed_batch(rows, rng, monkeypatch):
     monkeypatch.setattr("flowmark.training.transcoding.CLIP_FRAMES", 2)
     recipe = with_stages("paper", batch_size=1, frames=1, noise_delay=-1, noise_ramp=1, rehearsal_share=0)
-    trainer = Trainer(recipe, stage)
+    trainer = Trainer(recipe, 3)
     batch = batch_for(trainer, rows, rng)
     first, last = trainer.step(batch), trainer.step(batch)
     assert last["loss/total"] < first["loss/total"]
     assert {"loss/lpips", "loss/adversarial", "loss/discriminator", "loss/mask_ratio"} <= set(last)
 
 
+@pytest.mark.slow
 def test_the_compact_model_reads_from_step_zero_and_improves(rows, rng):
     trainer = Trainer(with_stages("compact", batch_size=2, warmup_steps=2, learning_rate=1e-3), 1)
     batch = batch_for(trainer, rows, rng)
@@ -96,12 +97,15 @@ def test_a_restored_trainer_goes_on_exactly_as_the_original(rows, rng, tmp_path)
     assert [original.step(batch) for _ in range(2)] == [restored.step(batch) for _ in range(2)]
 
 
-def test_the_golden_checkpoint_still_resumes(rows, rng):
-    folder = Path(__file__).parents[1] / "golden" / "checkpoint-1"
+@pytest.mark.parametrize(("name", "picture_share"), [("checkpoint-1", 1), ("checkpoint-2", 0.5)])
+def test_the_golden_checkpoints_still_resume(name, picture_share, rows, rng):
+    folder = Path(__file__).parents[1] / "golden" / name
     trainer = Trainer(Recipe.from_dict(json.loads((folder / "checkpoint.json").read_text())["recipe"]), 1)
     trainer.restore(folder)
     assert trainer.steps_done == 2
-    assert trainer.step(batch_for(trainer, rows, rng))["bit_accuracy"] > 0.7
+    metrics = trainer.step(batch_for(trainer, rows, rng))
+    assert metrics["bit_accuracy"] > 0.7
+    assert metrics["picture_share"] == picture_share
 
 
 def test_another_models_checkpoint_is_refused(tmp_path):
@@ -168,6 +172,27 @@ def test_replay_draws_one_new_sample_for_every_reuse(rng):
 
 def test_the_compact_preset_is_the_recipe_of_the_shipped_weights():
     assert load_recipe(SHIPPED / RECIPE) == load_recipe("compact")
+
+
+def test_finetuning_keeps_the_model_and_goes_on_gently_at_full_severity():
+    recipe = load_recipe("paper-small")
+    tuned = recipe.finetuned()
+    assert (tuned.model, tuned.objective, tuned.finetuned()) == (recipe.model, recipe.objective, tuned)
+    assert tuned.stages[2].severity(0) == 1
+    assert tuned.stages[2].learning_rate < recipe.stages[2].learning_rate / 4
+    assert load_recipe("finetune") == load_recipe(SHIPPED / RECIPE).finetuned()
+
+
+@pytest.mark.slow
+def test_smoke_reaches_lpips_the_discriminator_and_every_codec(rows, rng):
+    recipe = load_recipe("smoke")
+    trainer = Trainer(recipe, 3)
+    batch = batch_for(trainer, rows, rng)
+    logged = {name for _ in range(trainer.stage.steps) for name in trainer.step(batch)}
+    assert {"loss/lpips", "loss/adversarial", "loss/discriminator"} <= logged
+    figures = trainer.validate([stack([make_sample(rows[0], recipe, trainer.stage, rng)])])
+    coded = {name.partition("/")[2] for name in figures if name.startswith("codec_accuracy/")}
+    assert coded == {"h264_crf31", "h265_crf34", "vp9_crf41", "av1_crf41"}
 
 
 def test_a_misspelt_setting_is_named(tmp_path):

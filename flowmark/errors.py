@@ -17,6 +17,10 @@ class DamagedLedgerError(InputError):
     """One of a ledger's files is truncated, corrupt or something else altogether."""
 
 
+class UnrecordedError(FlowMarkError, OSError):
+    """The ledger could not be written, so no copy was made."""
+
+
 class UnreadableMarkError(FlowMarkError):
     """The mark could not be read back from the encoded output, so nothing was written."""
 

@@ -6,6 +6,7 @@ that it read. So any number of runs may write, merge, read and be killed at once
 
 import heapq
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,7 +18,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from flowmark.errors import FlowMarkError, InputError
+from flowmark.errors import InputError, UnrecordedError
 from flowmark.keys import Key
 from flowmark.ledger.rows import Row, settle, storable, time_after
 from flowmark.storage.files import LEDGER_FOLDER as FOLDER
@@ -28,10 +29,9 @@ from flowmark.storage.scratch import remove_abandoned_drafts, scratch_folder
 if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
 
-__all__ = ["FOLDER", "Ledger", "Row"]
-
 LEDGER_VARIABLE = "FLOWMARK_LEDGER"
 _MERGED, _JOURNAL, _SUFFIX = "ledger-", "journal-", ".parquet"
+_OWN_NAME = re.compile(rf"({_MERGED}|{_JOURNAL})\d+-[0-9a-f]{{8}}{_SUFFIX}")
 _SMALL_BYTES = 500_000
 _TIERS = (range(64_000), range(64_000, _SMALL_BYTES))
 """Sizes of file that are merged with each other: up to about 600 rows, and about 5,000."""
@@ -58,25 +58,26 @@ class Ledger:
     def at(cls, name: FileName) -> "Ledger":
         """The ledger that a user means by a folder that holds one, by its own folder under any name, or by its file."""
         given = Location.parse(name)
-        if given.parent.name == FOLDER:
-            given = given.parent
+        if FOLDER in (given.name, given.parent.name):
+            return cls(at=given if given.name == FOLDER else given.parent)
         inside, itself = cls(at=given / FOLDER), cls(at=given)
-        if given.name == FOLDER or (not inside.exists() and itself.exists()):
+        if not inside.exists() and any(part == given or _OWN_NAME.fullmatch(part.name) for part in itself._parts()):
             return itself
         return inside
 
     @classmethod
     def open(cls, name: FileName) -> "Ledger":
-        ledger = cls.at(name)
-        if not ledger.exists():
-            raise InputError(f"There is no ledger at {name}. Give an archive's destination, or the {FOLDER} folder.")
-        return ledger
+        """One that exists. For reading, its files may have been renamed too."""
+        for ledger in (cls.at(name), cls(at=Location.parse(name))):
+            if ledger.exists():
+                return ledger
+        raise InputError(f"There is no ledger at {name}. Give an archive's destination, or the {FOLDER} folder in it.")
 
     def exists(self) -> bool:
-        return any(self.location.name == FOLDER or _is_ours(part) or part == self.location for part in self._parts())
+        return bool(self._parts())
 
     def create(self) -> None:
-        if not self._parts():
+        if not self.exists():
             self._write(_MERGED, [])
 
     def append(self, rows: Iterable[Row]) -> None:
@@ -84,7 +85,7 @@ class Ledger:
 
     def check_writable(self) -> None:
         """Find out before the work, not after it."""
-        with self._write_errors_named():
+        with _write_errors_named(self.location):
             if not self.location.is_local:
                 self.create()
                 return
@@ -96,7 +97,7 @@ class Ledger:
     def recording(self, row: Row) -> Iterator[None]:
         """For a block that gives a copy its name. The row is `pending` before that, and `marked` after it."""
         pending = replace(self._stored(row), status="pending")
-        with self._write_errors_named():
+        with _write_errors_named(self.location):
             journal = self._write(_JOURNAL, [pending])
         yield
         with suppress(OSError):  # The copy is out, and its pending row traces it as well.
@@ -104,16 +105,6 @@ class Ledger:
             done = replace(pending, status="marked", output_version=version, time_ns=time_after([pending]))
             self._write(_MERGED, [done])
             journal.delete()
-
-    @contextmanager
-    def _write_errors_named(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FlowMarkError(
-                f"Could not write to the ledger {self.location}: {error.strerror or error}. No copy is made without "
-                "its record: name another ledger with --ledger, or do without one with --no-ledger."
-            ) from error
 
     def check_key(self, key: Key) -> None:
         """Refuse a key other than the one that made the destination's marks."""
@@ -178,6 +169,7 @@ class Ledger:
         for sizes in _TIERS:
             with suppress(OSError, InputError):
                 if len(self._parts(sizes)) > _FILES_PER_TIER:
+                    (self.location / _JOURNAL).delete()  # Fails for a writer who may only add, and so cannot merge.
                     self.merge(sizes)
 
     def read_parts(self, read: Callable[[Location, "ParquetFile"], Read], on_error: OnError = None) -> list[Read]:
@@ -216,8 +208,9 @@ class Ledger:
         return storable((output if _is_full(output) else self._scope + output).removeprefix(self._home))
 
     def _stored(self, row: Row) -> Row:
-        texts = {name: storable(text) for name in ("source", "not_carried", "error") if (text := getattr(row, name))}
-        return Row(**vars(row) | texts | {"output": self._stored_name(row.output)})
+        values = vars(row) | {"output": self._stored_name(row.output)}
+        values.update((name, storable(values[name])) for name in ("source", "not_carried", "error") if values[name])
+        return Row(**values)
 
     def _write(self, kind: str, sorted_rows: Iterable[Row]) -> Location:
         from flowmark.ledger import parquet
@@ -294,14 +287,22 @@ def ledger_for_writing(source: FileName | Ledger | Literal[False] | None) -> Led
         return source or None
     if not isinstance(source, str | os.PathLike | Location | None) or source == "":
         raise InputError("A marking is recorded in one ledger: give its folder or its s3:// prefix.")
-    ledger = Ledger(at=default_location()) if source is None else Ledger.at(source)
+    with _write_errors_named(source or "that is the default"):
+        ledger = Ledger(at=default_location()) if source is None else Ledger.at(source)
     if ledger.location.name.endswith(_SUFFIX):
         raise InputError(f"{ledger.location} is one file, which can be read but not added to. Give a folder.")
     return ledger
 
 
-def _is_ours(part: Location) -> bool:
-    return part.name.startswith((_MERGED, _JOURNAL))
+@contextmanager
+def _write_errors_named(name: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnrecordedError(
+            f"Could not write to the ledger {name}: {error.strerror or error}. No copy is made without its record: "
+            "name another ledger with --ledger, or do without one with --no-ledger."
+        ) from error
 
 
 def _is_full(output: str) -> bool:

@@ -111,7 +111,7 @@ class Ledgers:
 
         def find(part: Location, file: "ParquetFile") -> list[str]:
             if ids:
-                table = vars(self).get("_columns", {}).get(part) or file.read(["id"])
+                table = self._columns.get(part) or file.read(["id"])
                 return parquet.outputs_where(file, parquet.is_in(table["id"], ids))
             if sources:
                 return [output for name in sources for output in parquet.outputs_containing(file, "source", name)]

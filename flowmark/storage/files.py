@@ -67,13 +67,13 @@ def check_output(destination: FileName, inputs: Iterable[FileName] = ()) -> None
     target = Location.parse(destination)
     if target.is_local:
         target = Location.parse(target.path)
+    if in_ledger(target):
+        raise InputError(f"{destination} is inside a ledger, which holds nothing else; choose another place")
     folders = [Location(target.uri[:end]) for end, letter in enumerate(target.uri) if letter == "/" and end]
     for each in inputs:
         if same_file(target, each):
             raise InputError(f"{destination} is the source itself, which is never written over; choose another name")
         if any(same_file(folder, each) for folder in folders):
-            raise InputError(f"{destination} is inside {each}, which is being read; choose another place")
-    if in_ledger(target):
-        raise InputError(f"{destination} is inside a ledger, which holds nothing else; choose another place")
+            raise InputError(f"{destination} is inside {each}, which this command uses; choose another place")
     if target.is_local and is_key_file(Path(target.path)):
         raise InputError(f"{destination} holds a key, which is never written over; choose another name")

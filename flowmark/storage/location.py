@@ -198,7 +198,10 @@ FileName = str | os.PathLike[str] | Location
 
 def data_folder() -> Path:
     """Where the ledger, runs and MLflow's database are kept unless the user names other places."""
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "flowmark"
+    try:
+        return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "flowmark"
+    except RuntimeError:
+        raise FileNotFoundError(errno.ENOENT, "this user has no home folder, and XDG_DATA_HOME is not set") from None
 
 
 def _short(name: str) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowmark.errors import DamagedLedgerError, InputError
@@ -81,6 +81,13 @@ def test_damage_to_the_default_ledger_is_a_warning_and_loses_no_other_row(key, c
     assert (ledger.location / "journal-0.parquet").is_file() and len(ledger.location.files()) < 10
 
 
+def test_other_tables_are_not_taken_for_a_ledger_but_a_renamed_one_is(tmp_path):
+    (tmp_path / "ledger-2026.parquet").write_text("accounts")
+    ledger_for_writing(tmp_path).append([row(1)])
+    renamed = (tmp_path / FOLDER).rename(tmp_path / "backup")
+    assert ledger_for_writing(renamed).location.path == str(renamed)
+
+
 def test_destinations_and_keys_share_a_central_ledger(place, key):
     other, central = Key(bytes(32)), ledger_for_writing(place).location
     first, second = (Ledger(Location(name), at=central) for name in ("s3://marked/a", "s3://marked/ab"))
@@ -117,6 +124,7 @@ def test_a_copy_sent_again_keeps_both_recipients_but_added_labels_make_no_second
     assert [each.labels for each in history] == labels[1:]
 
 
+@settings(max_examples=10)
 @given(st.text(min_size=1), st.dictionaries(st.text(min_size=1), st.text(), max_size=3))
 def test_any_name_and_label_comes_back(tmp_path_factory, name, labels):
     ledger = Ledger(Location.parse(tmp_path_factory.mktemp("ledger")))

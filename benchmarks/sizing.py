@@ -3,67 +3,90 @@
 import argparse
 import math
 import os
-import resource
+import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import cv2
 import numpy as np
+import psutil
+import ray
 import torch
 from clips import FRAMES_PER_SECOND, SAMPLE, clip
-from speed import _MAXRSS_PER_MEGABYTE, Clip, run_flowmark
+from speed import Clip, run_flowmark
 from tables import print_header, print_row
 
-from flowmark.media.round_trip import CodecName, round_trip
-from flowmark.training.clips import cut
-from flowmark.training.recipe import load_recipe
-from flowmark.training.samples import make_sample, native_clip
-from flowmark.training.transcoding import _QUICK_PRESETS, Transcoder
+from flowmark.storage.location import Location
+from flowmark.training.recipe import Recipe, Stage, load_recipe
+from flowmark.training.samples import Sample
+from flowmark.training.transcoding import SnapshotEmbedder, decode
+from pipelines.cluster import connect
+from pipelines.corpus.build import build_corpus
+from pipelines.corpus.sharding import Limits
+from pipelines.corpus.shards import TRAIN, Rows
+from pipelines.training.coordinator import Coordinator
+from pipelines.training.feed import SampleReader, sample_stream
+from pipelines.training.resources import Resources
 
 STEP_RATES = (0.5, 1.0, 2.0)
 ARCHIVE_CLIPS = ("360p:20", "720p:10", "1080p:10", "2160p:2")
 ARCHIVE_PRESETS = ("medium", "veryfast")
 
 
-def cpu_seconds(work: Callable[[], object], times: int) -> float:
-    started = time.process_time()
-    for _ in range(times):
-        work()
-    return (time.process_time() - started) / times
+class InstantEmbedder:
+    """Stands in for the GPU, whose work costs no CPU. The grids and the residual travel as they would."""
+
+    def __init__(self, residual: np.ndarray) -> None:
+        self._marked = {"sent": residual, "snapshot_step": np.array(0)}
+
+    def mark(self, sample: Sample) -> Sample:
+        return self._marked
+
+
+def family_cpu_seconds() -> float:
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(member.cpu_times()[:2]) for member in family)
+
+
+def fed_cpu_seconds(rows: Rows, recipe: Recipe, stage: Stage, residual: np.ndarray, samples: int) -> float:
+    """For one sample to reach a trainer, in every process: Ray's own, the data worker, the embedder and the reader."""
+    coordinator: Any = ray.remote(Coordinator).options(num_cpus=0).remote()
+    embedder = ray.remote(InstantEmbedder).options(num_cpus=0).remote(residual)
+    ray.get([coordinator.add_embedder.remote(embedder), coordinator.begin.remote(0)])
+    stream = sample_stream(rows, recipe, stage, Resources(1, "cpu", 1, 1), coordinator)
+    reader = iter(SampleReader(stream.iterator(), stage, lambda: 0))
+    next(reader)
+    started = family_cpu_seconds()
+    taken = sum(1 for _ in islice(reader, samples))
+    return (family_cpu_seconds() - started) / taken
 
 
 def size_training(source: Path, samples: int) -> None:
     recipe, rng = load_recipe("paper"), np.random.default_rng(0)
     # From step 0 the CRF is the mildest; most of the stage runs at full severity.
     second, third = recipe.stages[1], replace(recipe.stages[2], noise_delay=-1, noise_ramp=1)
-    recipe = replace(recipe, stages=(*recipe.stages[:2], third))
-    row = next(iter(cut(clip(source, 1080, 2)))).data
-    decode = partial(make_sample, row, recipe, second, rng)
-    transcode = partial(Transcoder(recipe), row, rng)
-    frames = native_clip(row, third.frames, recipe, rng)
-    codecs = [
-        partial(round_trip, frames, cast(CodecName, name), (low + high) / 2, preset=_QUICK_PRESETS[name])
-        for name, _, low, high in third.codecs
-    ]
-    costs = {
-        "Stages 1 and 2: decode": cpu_seconds(decode, 4 * samples),
-        "Stage 3: decode, mark and transcode": cpu_seconds(transcode, samples),
-        "Of that, the codec alone": float(np.mean([cpu_seconds(codec, samples) for codec in codecs])),
-    }
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / _MAXRSS_PER_MEGABYTE
+    with tempfile.TemporaryDirectory() as media, tempfile.TemporaryDirectory() as shards, connect() as cluster:
+        shutil.copy(clip(source, 1080, 2), media)
+        manifest = build_corpus(Location.parse(media), Location.parse(shards), cluster, Limits())
+        rows = Rows(Location.parse(shards), manifest.shards[TRAIN])
+        _, sample = decode(next(rows.spread(1)), recipe, rng)
+        embedder, started = SnapshotEmbedder(recipe), time.process_time()
+        embedder.mark(sample)
+        marking = time.process_time() - started
+        residual = rng.normal(size=sample["frames"].shape).astype(np.float32)
+        plain, coded = (fed_cpu_seconds(rows, recipe, stage, residual, samples) for stage in (second, third))
     print_header(
-        f"Data workers for each GPU, with batches of {third.batch_size} clips cut from 1080p. A worker peaks at "
-        f"{peak / 1000:.1f} GB. The step rates are assumed, not measured.",
+        f"CPUs for each GPU, with batches of {third.batch_size} clips cut from 1080p. The step rates are assumed.",
         *("A `paper` sample", "CPU s", *(f"At {rate:g} steps/s" for rate in STEP_RATES)),
     )
+    costs = {"Stages 1 and 2": plain, "Stage 3, marked on a GPU": coded, "Stage 3, marked on a CPU": coded + marking}
     for work, seconds in costs.items():
-        workers = (math.ceil(rate * third.batch_size / third.reuse * seconds) for rate in STEP_RATES)
-        print_row(work, f"{seconds:.2f}", *map(str, workers))
+        cpus = (math.ceil(rate * third.batch_size / third.reuse * seconds) for rate in STEP_RATES)
+        print_row(work, f"{seconds:.2f}", *map(str, cpus))
 
 
 def size_archive(source: Path, clips: list[Clip]) -> None:
@@ -81,14 +104,17 @@ def size_archive(source: Path, clips: list[Clip]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, nargs="?", default=SAMPLE, help="the video to make clips from")
-    parser.add_argument("--samples", metavar="N", type=int, default=4, help="stage 3 samples to time (default: 4)")
+    parser.add_argument("--samples", metavar="N", type=int, default=64, help="samples to time (default: 64)")
+    parser.add_argument("--only", choices=("training", "archive"))
     parser.add_argument("--clips", metavar="HEIGHTp:SECONDS", type=Clip.parse, nargs="+", default=None)
     args = parser.parse_args()
     os.environ["FLOWMARK_KEY"] = "be" * 32  # The user's own key is neither read nor made.
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
-    size_training(args.source, args.samples)
-    size_archive(args.source, args.clips or [Clip.parse(each) for each in ARCHIVE_CLIPS])
+    if args.only != "archive":
+        size_training(args.source, args.samples)
+    if args.only != "training":
+        size_archive(args.source, args.clips or [Clip.parse(each) for each in ARCHIVE_CLIPS])
 
 
 if __name__ == "__main__":

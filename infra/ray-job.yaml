@@ -6,16 +6,15 @@ metadata:
   name: flowmark-train
 spec:
   clusterSelector: {ray.io/cluster: flowmark}
-  # --data-workers comes from the sizing table in docs/operations.md.
   entrypoint: >-
     flowmark train s3://videos/shards --preset paper --storage s3://videos/runs
-    --device cuda --workers 8 --data-workers 960
+    --device cuda --workers 8
   submitterPodTemplate:
     spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: flowmark:0.1.0
+          image: flowmark-cpu:0.1.0
           env:
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN

@@ -3,8 +3,12 @@
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
-  name: flowmark
+  name: flowmark-service # KubeRay names head Services after this, so no RayCluster may share it.
 spec:
+  serveService:
+    metadata: {name: flowmark-serve-svc}
+    spec:
+      ports: [{name: serve, port: 8000}]
   # The same as serve.yaml, which KubeRay cannot read from a file.
   serveConfigV2: |
     http_options:
@@ -37,7 +41,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: head
-              image: &image flowmark:0.1.0
+              image: &image flowmark-cpu:0.1.0
               envFrom: &settings
                 - configMapRef: {name: flowmark}
                 - secretRef: {name: flowmark}
@@ -58,7 +62,9 @@ spec:
               - name: worker
                 image: *image
                 envFrom: *settings
+                env: # Uploads wait on the local disk, and a process cannot see its pod's limit there.
+                  - name: FLOWMARK_DISK_BYTES
+                    valueFrom: {resourceFieldRef: {resource: limits.ephemeral-storage}}
                 resources:
-                  # Uploads wait on the local disk.
                   requests: &worker {cpu: "8", memory: 24Gi, ephemeral-storage: 200Gi}
                   limits: *worker

@@ -1,6 +1,5 @@
 """`flowmark evaluate`: the protocol on every file of a folder, on Ray Data, logged to MLflow."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import ray.data
+import ray
 from tqdm import tqdm
 
 import flowmark
@@ -19,29 +18,45 @@ from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
 from pipelines.cluster import Cluster
 from pipelines.model_files import ModelFiles
+from pipelines.scheduling import run_tasks, usable_device
 from pipelines.tracking import Experiment
 
+GPU_SHARE = 0.125  # Of a trial, which spends most of its time in codecs.
 _SAMPLE = "big_buck_bunny.mp4"
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvaluationSettings:
     quick: bool = False
     strength: float = 1.0
     seed: int = 0
 
 
-def evaluate(media: Location, model: Model, settings: Settings, cluster: Cluster) -> dict[str, Any]:
+def evaluate(
+    media: Location, model: Model, model_uri: str | None, settings: EvaluationSettings, device: str, cluster: Cluster
+) -> dict[str, Any]:
+    """`model_uri` is the exact version in the registry that `model` came from, if any."""
     names, experiment = list_files(media), Experiment()
+    device = choose_device(device, cluster)
     work = partial(_measure, model_files=ModelFiles.of(model.folder), settings=settings)
-    files, skipped = measure_files(media, names, [settings.seed], work, cluster)
+    files, skipped = measure_files(media, names, [settings.seed], work, device, cluster)
     summary = summarise(files)
-    run_id = experiment.start_run("evaluate", {"media": media.uri, "model": model.fingerprint, **asdict(settings)})
+    subject = {"model": model.fingerprint, "model_uri": model_uri, "device": device}
+    run_id = experiment.start_run("evaluate", {"media": media.uri, **subject, **asdict(settings)})
     with experiment.running(run_id):
         experiment.log_metrics(run_id, flatten(summary))
         experiment.client.log_dict(run_id, {"files": files, "skipped": skipped}, "files.json")
         experiment.client.log_text(run_id, as_markdown(summary), "tables.md")
-    return {"model": model.fingerprint, "mlflow_run": run_id, "summary": summary, "files": files, "skipped": skipped}
+    return subject | {"mlflow_run": run_id, "summary": summary, "files": files, "skipped": skipped}
+
+
+def choose_device(wanted: str, cluster: Cluster) -> str:
+    """`auto` takes only a GPU that is idle now: it starts no GPU pod, and does not queue behind a training run."""
+    if wanted == "cpu" or (wanted == "auto" and ray.available_resources().get("GPU", 0) < 1):
+        return "cpu"
+    if not cluster.gpus:
+        raise InputError(f"--device is cuda, but {'this machine' if cluster.embedded else 'the cluster'} has no GPU.")
+    return usable_device(wanted, GPU_SHARE)
 
 
 def list_files(media: Location | None) -> list[str]:
@@ -53,15 +68,18 @@ def list_files(media: Location | None) -> list[str]:
 
 
 def measure_files(
-    media: Location | None, names: list[str], seeds: Sequence[int], work: Callable[[Trial], Row], cluster: Cluster
+    media: Location | None,
+    names: list[str],
+    seeds: Sequence[int],
+    work: Callable[[Trial, str], Row],
+    device: str,
+    cluster: Cluster,
 ) -> tuple[list[Row], dict[str, str]]:
-    """What `work` gives for each file under each seed, and why the other files were skipped."""
-    trials = [{"file": name, "seed": seed} for name in names for seed in seeds]
-    results = ray.data.from_items(trials, override_num_blocks=len(trials)).map(
-        partial(_run_trial, media=media, work=work),
-        compute=ray.data.TaskPoolStrategy(size=min(cluster.cores, len(trials)) if cluster.embedded else None),
-    )
-    rows = [json.loads(row["json"]) for row in tqdm(results.iter_rows(), "Evaluating", len(trials), unit="trial")]
+    """What `work` gives on `device` for each file under each seed, and why the other files were skipped."""
+    trials = [(name, seed) for name in names for seed in seeds]
+    run = partial(_run_trial, media=media, work=work, device=device)
+    results = run_tasks(run, trials, cluster, GPU_SHARE if device == "cuda" else 0)
+    rows = list(tqdm(results, "Evaluating", len(trials), unit="trial"))
     skipped = {row["file"]: row["skipped"] for row in rows if "skipped" in row}
     measured = sorted((row for row in rows if "skipped" not in row), key=lambda row: (row["file"], row["seed"]))
     if not measured:
@@ -69,17 +87,17 @@ def measure_files(
     return measured, skipped
 
 
-def _run_trial(row: dict[str, Any], media: Location | None, work: Callable[[Trial], Row]) -> dict[str, str]:
+def _run_trial(trial: tuple[str, int], media: Location | None, work: Callable[[Trial, str], Row], device: str) -> Row:
     cv2.setNumThreads(1)
-    name, seed = str(row["file"]), int(row["seed"])
+    name, seed = trial
     folder = media or Location.parse(Path(flowmark.__file__).with_name("sample"))
     with (folder / name).fetched() as path:
         try:
-            result = work(Trial(path, seed))
+            result = work(Trial(path, seed), device)
         except InputError as error:
             result = {"skipped": str(error)}
-    return {"json": json.dumps(result | {"file": name, "seed": seed})}
+    return result | {"file": name, "seed": seed}
 
 
-def _measure(trial: Trial, model_files: ModelFiles, settings: Settings) -> Row:
-    return measure(trial, model_files.load(), quick=settings.quick, strength=settings.strength)
+def _measure(trial: Trial, device: str, model_files: ModelFiles, settings: EvaluationSettings) -> Row:
+    return measure(trial, model_files.load(device), quick=settings.quick, strength=settings.strength)

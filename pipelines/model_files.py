@@ -1,7 +1,7 @@
 """Carries a model folder to tasks and actors, which may be on machines that cannot see it."""
 
-import tempfile
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import ray
 
 from flowmark.model import folder as layout
 from flowmark.model.runtime import Model
+from flowmark.storage.scratch import scratch_folder
 
 _NEEDED = (layout.CONFIG, layout.WEIGHTS, layout.EMBEDDER_GRAPH, layout.DECODER_GRAPH)
 
@@ -30,8 +31,9 @@ class ModelFiles:
 
     def load(self, device: str = "auto") -> Model:
         """The model, in a temporary folder that is removed with it."""
-        scratch = tempfile.TemporaryDirectory(prefix="flowmark-")
-        self.write(Path(scratch.name))
-        model = Model(scratch.name, device)
-        weakref.finalize(model, scratch.cleanup)
+        cleanup = ExitStack()
+        folder = cleanup.enter_context(scratch_folder())
+        self.write(folder)
+        model = Model(folder, device)
+        weakref.finalize(model, cleanup.close)
         return model

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +14,11 @@ from mlflow.store.artifact.utils.models import get_model_name_and_version
 
 from flowmark.errors import InputError
 from flowmark.storage.location import data_folder
+from flowmark.storage.scratch import scratch_folder
 from pipelines import telemetry
 
 MODEL_NAME = "flowmark"
+SHIPPED_NAME = "shipped"
 ARTIFACT = "model"
 
 
@@ -30,19 +34,32 @@ def open_client() -> mlflow.MlflowClient:
     return mlflow.MlflowClient()
 
 
-def register(client: mlflow.MlflowClient, run_id: str, folder: Path, tags: dict[str, str]) -> str:
+def check_name(name: str) -> None:
+    """Names go into URIs and into MLflow's queries."""
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise InputError(f"--model-name is {name!r}; it may have letters, digits and, after the first, '.' and '-'.")
+
+
+def register(
+    client: mlflow.MlflowClient, run_id: str, folder: Path, tags: dict[str, str], name: str = MODEL_NAME
+) -> str:
     """Make a model folder a version, unless the run has one already, and return its URI. No alias moves."""
-    versions = client.search_model_versions(f"name = '{MODEL_NAME}' and run_id = '{run_id}'")
-    if versions:
-        return f"models:/{MODEL_NAME}/{versions[0].version}"
-    client.log_artifacts(run_id, str(folder), ARTIFACT)
+    from pipelines import pyfunc  # Slow to import, and only needed here.
+
+    if versions := client.search_model_versions(f"name = '{name}' and run_id = '{run_id}'"):
+        return f"models:/{name}/{versions[0].version}"
+    with scratch_folder() as scratch:
+        described = shutil.copytree(folder, scratch / ARTIFACT, copy_function=shutil.copyfile)
+        described.chmod(0o700)  # An installed model's folder may be read-only.
+        pyfunc.describe(described, run_id)
+        client.log_artifacts(run_id, str(described), ARTIFACT)
     try:
-        client.create_registered_model(MODEL_NAME)
+        client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     source = f"{client.get_run(run_id).info.artifact_uri}/{ARTIFACT}"
-    return f"models:/{MODEL_NAME}/{client.create_model_version(MODEL_NAME, source, run_id, tags).version}"
+    return f"models:/{name}/{client.create_model_version(name, source, run_id, tags).version}"
 
 
 def pinned(uri: str) -> str:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,22 +47,32 @@ class Clip:
         return pa.record_batch([[source], [self.first_frame], [self.frames], [self.data]], schema=SCHEMA)
 
 
-def cut(path: Path) -> Iterator[Clip]:
-    """Clips of 16 frames, one every 10. A shorter video is one shorter clip, and no clip spans a change of size."""
-    pictures = read_pictures(path)
-    opening = list(islice(pictures, 2))
-    if len(opening) == 1 and is_still(path):
+def cut(path: Path, most: int | None = None) -> Iterator[Clip]:
+    """Clips of 16 frames, one every 10. A shorter video is one shorter clip, and no clip spans a change of size.
+
+    With `most`, no more than that many, evenly spread over the source.
+    """
+    if is_still(path) and len(list(islice(read_pictures(path), 2))) == 1:
         yield Clip(0, 1, path.read_bytes())
         return
-    frames = ((number, picture.seconds, _encodable(picture)) for number, picture in enumerate(chain(opening, pictures)))
-    for _, stretch in groupby(frames, lambda each: (each[2].width, each[2].height, each[2].format.name)):
-        for window in _windows(stretch):
-            numbers, seconds, window_frames = zip(*window, strict=True)
-            yield Clip(numbers[0], len(window), _encode(window_frames, _rate(seconds)))
+    windows = _clip_frames(path)
+    if most:
+        total = sum(1 for _ in _clip_frames(path))  # A header's count may be missing or wrong.
+        chosen = {(2 * n + 1) * total // (2 * most) for n in range(most)} if most < total else range(total)
+        windows = (window for number, window in enumerate(windows) if number in chosen)
+    for window in windows:
+        numbers, seconds, frames = zip(*window, strict=True)
+        yield Clip(numbers[0], len(window), _encode(frames, _rate(seconds)))
 
 
 def first_clips(path: Path, count: int) -> list[bytes]:
     return [clip.data for clip in islice(cut(path), count)]
+
+
+def _clip_frames(path: Path) -> Iterator[list[tuple[int, float, av.VideoFrame]]]:
+    frames = ((number, picture.seconds, _encodable(picture)) for number, picture in enumerate(read_pictures(path)))
+    for _, stretch in groupby(frames, lambda each: (each[2].width, each[2].height, each[2].format.name)):
+        yield from _windows(stretch)
 
 
 def _windows(items: Iterator[T]) -> Iterator[list[T]]:

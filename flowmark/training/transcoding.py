@@ -1,71 +1,100 @@
-"""Stage 3's samples: a clip is marked by a recent snapshot of the embedder and goes through a real codec."""
+"""Stage 3's samples, in three steps: decode a clip, mark it with a snapshot of the embedder, put it through a codec.
 
+Only the second step needs the networks, and it sees only grids, so it can run in another process, on a GPU.
+"""
+
+from contextlib import nullcontext
 from typing import cast
 
+import av
 import numpy as np
 import safetensors.torch
 import torch
 
 from flowmark.media import planes
 from flowmark.media.round_trip import CodecName, round_trip
+from flowmark.model.blocks import half_precision
 from flowmark.model.embedder import Embedder
 from flowmark.training.clips import CLIP_FRAMES
 from flowmark.training.distortions import drop_frames, window_average
 from flowmark.training.marking import mark_clips, to_tensors
-from flowmark.training.recipe import Recipe
+from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.samples import Sample, native_clip, random_message, windows
 
 SNAPSHOT_STEP = "step"
 _TEMPORAL_EDIT_SHARE = 0.2
 _MILDEST_CRF = 18
 _QUICK_PRESETS = {"h264": "medium", "h265": "superfast", "vp9": "8", "av1": "11"}
+_PER_FRAME = ("frames", "sent", "received", "signs", "index_tiles")
+
+
+def decode(data: bytes, recipe: Recipe, rng: np.random.Generator) -> tuple[list[av.VideoFrame], Sample]:
+    """A row's frames as the codec will get them, and the same as grids with a random message."""
+    clip = native_clip(data, CLIP_FRAMES, recipe, rng)
+    return clip, random_message(recipe, CLIP_FRAMES, rng) | {"frames": windows(clip, recipe.window)}
+
+
+class SnapshotEmbedder:
+    """The embedder as it was at a recent step."""
+
+    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
+        self._device = torch.device(device)
+        self._embedder = Embedder(recipe.model).eval().to(device)
+        self._hold = 4 if recipe.model.keyed else 1
+        self.step = -1
+
+    def load(self, snapshot: bytes) -> None:
+        tensors = safetensors.torch.load(snapshot)
+        self.step = int(tensors.pop(SNAPSHOT_STEP))
+        self._embedder.load_state_dict(tensors)
+
+    def mark(self, sample: Sample) -> Sample:
+        """What marking adds to a sample: `sent`, the residual, and `snapshot_step`."""
+        with torch.inference_mode(), half_precision(self._device) if self._device.type == "cuda" else nullcontext():
+            batch = to_tensors({name: values[None] for name, values in sample.items()}, self._device)
+            sent = mark_clips(self._embedder, batch, hold=self._hold).residual[0]
+        return {"sent": sent.float().cpu().numpy(), "snapshot_step": np.array(self.step)}
+
+
+def transcode(clip: list[av.VideoFrame], marked: Sample, stage: Stage, rng: np.random.Generator) -> Sample:
+    """Add the residual to `clip`, in place. The sample gains `received`, which is what came out of the codec."""
+    for frame, residual in zip(clip, marked["sent"], strict=True):
+        for plane, change in zip(planes.components(frame), residual, strict=True):
+            planes.add_stretched(plane, 8, change)
+
+    severity = stage.severity(int(marked["snapshot_step"]))
+    codec, crf = _draw_codec(stage, severity, rng)
+    decoded = round_trip(clip, codec, crf, preset=_QUICK_PRESETS[codec]).frames
+    received = _edit_in_time(windows(decoded, marked["frames"].shape[-1]), codec, severity, rng)
+
+    # Twice the frames that a step uses, so that a reused sample is not quite the same twice.
+    kept = np.sort(rng.permutation(len(clip))[: 2 * stage.frames])
+    sample = marked | {"received": received}
+    return {name: values[kept] if name in _PER_FRAME else values for name, values in sample.items()}
 
 
 class Transcoder:
-    def __init__(self, recipe: Recipe, stage_number: int = 3) -> None:
-        self._recipe = recipe
-        self._stage = recipe.stages[stage_number - 1]
-        self._embedder = Embedder(recipe.model).eval()
-        self._step = 0
+    """All three steps in this process."""
 
-    def load_snapshot(self, snapshot: bytes) -> None:
-        tensors = safetensors.torch.load(snapshot)
-        self._step = int(tensors.pop(SNAPSHOT_STEP))
-        self._embedder.load_state_dict(tensors)
+    def __init__(self, recipe: Recipe, stage_number: int = 3) -> None:
+        self._recipe, self._stage = recipe, recipe.stages[stage_number - 1]
+        self._embedder = SnapshotEmbedder(recipe)
+        self.load_snapshot = self._embedder.load
 
     def __call__(self, data: bytes, rng: np.random.Generator) -> Sample:
-        """A sample with `sent`, the snapshot's residual, and `received`, what came out of the codec."""
-        recipe, side = self._recipe, self._recipe.window
-        clip_frames = native_clip(data, CLIP_FRAMES, recipe, rng)
-        message = random_message(recipe, CLIP_FRAMES, rng)
-        frames = windows(clip_frames, side)
-        with torch.inference_mode():
-            clip = to_tensors({name: values[None] for name, values in (message | {"frames": frames}).items()}, "cpu")
-            sent = mark_clips(self._embedder, clip, hold=4 if recipe.model.keyed else 1).residual[0].numpy()
-        for frame, residual in zip(clip_frames, sent, strict=True):
-            for plane, change in zip(planes.components(frame), residual, strict=True):
-                planes.add_stretched(plane, 8, change)
+        clip, sample = decode(data, self._recipe, rng)
+        return transcode(clip, sample | self._embedder.mark(sample), self._stage, rng)
 
-        codec, crf = self._draw_codec(rng)
-        decoded = round_trip(clip_frames, codec, crf, preset=_QUICK_PRESETS[codec]).frames
-        received = self._edit_in_time(windows(decoded, side), codec, rng)
 
-        # Twice the frames that a step uses, so that a reused sample is not quite the same twice.
-        kept = np.sort(rng.permutation(CLIP_FRAMES)[: 2 * self._stage.frames])
-        per_frame = {"frames": frames, "sent": sent, "received": received}
-        per_frame |= {name: message[name] for name in ("signs", "index_tiles") if name in message}
-        return message | {n: values[kept] for n, values in per_frame.items()} | {"snapshot_step": np.array(self._step)}
+def _draw_codec(stage: Stage, severity: float, rng: np.random.Generator) -> tuple[CodecName, float]:
+    odds = np.array([frequency for _, frequency, _, _ in stage.codecs])
+    name, _, lowest, highest = stage.codecs[rng.choice(len(odds), p=odds / odds.sum())]
+    return cast(CodecName, name), _MILDEST_CRF + severity * (rng.uniform(lowest, highest) - _MILDEST_CRF)
 
-    def _draw_codec(self, rng: np.random.Generator) -> tuple[CodecName, float]:
-        odds = np.array([frequency for _, frequency, _, _ in self._stage.codecs])
-        name, _, lowest, highest = self._stage.codecs[rng.choice(len(odds), p=odds / odds.sum())]
-        crf = _MILDEST_CRF + self._stage.severity(self._step) * (rng.uniform(lowest, highest) - _MILDEST_CRF)
-        return cast(CodecName, name), crf
 
-    def _edit_in_time(self, frames: np.ndarray, codec: CodecName, rng: np.random.Generator) -> np.ndarray:
-        severity = self._stage.severity(self._step)
-        if rng.random() >= _TEMPORAL_EDIT_SHARE:
-            return frames
-        if codec == "vp9":
-            return np.tensordot(window_average(len(frames), severity, rng), frames, 1)
-        return frames[drop_frames(len(frames), severity, rng)] if codec == "h264" else frames
+def _edit_in_time(frames: np.ndarray, codec: CodecName, severity: float, rng: np.random.Generator) -> np.ndarray:
+    if rng.random() >= _TEMPORAL_EDIT_SHARE:
+        return frames
+    if codec == "vp9":
+        return np.tensordot(window_average(len(frames), severity, rng), frames, 1)
+    return frames[drop_frames(len(frames), severity, rng)] if codec == "h264" else frames

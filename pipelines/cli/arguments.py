@@ -1,11 +1,24 @@
 """Arguments that several commands take."""
 
-from typing import TYPE_CHECKING
+import argparse
+import os
+from typing import TYPE_CHECKING, Any
 
 from flowmark.errors import InputError
+from flowmark.extras import require
 
 if TYPE_CHECKING:
     from flowmark.storage.location import Location
+
+
+def add_setting(parser: argparse.ArgumentParser, name: str, help: str, **options: Any) -> None:
+    """An argument that a job can also be given through its environment."""
+    variable = f"FLOWMARK_{name.removeprefix('--').replace('-', '_').upper()}"
+    parser.add_argument(name, default=os.environ.get(variable) or None, help=f"{help} [{variable}]", **options)
+
+
+def require_lpips() -> None:
+    require("train", "Measuring LPIPS, which --quick leaves out,")
 
 
 def media_folder(text: str) -> "Location":

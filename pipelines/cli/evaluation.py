@@ -2,9 +2,9 @@
 
 import argparse
 
-from flowmark.cli.commands import add_model_options, open_model
+from flowmark.cli.commands import add_model_options
 from flowmark.cli.common import Outcome, Subparsers, add_command
-from pipelines.cli.arguments import media_folder
+from pipelines.cli.arguments import media_folder, require_lpips
 
 
 def add_commands(commands: Subparsers) -> None:
@@ -19,13 +19,17 @@ def add_commands(commands: Subparsers) -> None:
 def _evaluate(args: argparse.Namespace) -> Outcome:
     from flowmark.evaluation.summary import as_markdown
     from flowmark.marking.marker import check_strength
+    from flowmark.model.runtime import Model
     from pipelines.cluster import connect
 
-    media, model = media_folder(args.media), open_model(args)
+    media, model = media_folder(args.media), Model(args.model, "cpu")  # Only the tasks use --device.
     check_strength(args.strength)
+    if not args.quick:
+        require_lpips()
     with connect() as cluster:
-        from pipelines.evaluate import Settings, evaluate
+        from pipelines.evaluate import EvaluationSettings, evaluate
 
-        result = evaluate(media, model, Settings(args.quick, args.strength, args.seed), cluster)
+        settings = EvaluationSettings(args.quick, args.strength, args.seed)
+        result = evaluate(media, model, args.model_uri, settings, args.device, cluster)
     skipped = [f"Skipped {name}: {reason}" for name, reason in result["skipped"].items()]
     return Outcome(result, "\n".join([as_markdown(result["summary"]), *skipped]))

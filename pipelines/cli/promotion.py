@@ -1,13 +1,12 @@
 """`flowmark promote`."""
 
 import argparse
-import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.errors import FlowMarkError, InputError
-from pipelines.cli.arguments import media_folder
+from pipelines.cli.arguments import add_setting, media_folder, require_lpips
 
 if TYPE_CHECKING:
     from pipelines.promotion.promote import Decision
@@ -20,12 +19,10 @@ def add_commands(commands: Subparsers) -> None:
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("version", metavar="VERSION", nargs="?", help="a number, its models:/ URI, latest or shipped")
     target.add_argument("--rollback", action="store_true", help="go back to the champion before; may be repeated")
-    parser.add_argument(
-        "--clips",
-        metavar="FOLDER",
-        default=os.environ.get("FLOWMARK_CLIPS") or None,
-        help="folder or s3:// prefix that neither model was trained on (default: only the sample) [FLOWMARK_CLIPS]",
-    )
+    clips = "folder or s3:// prefix that neither model was trained on (default: only the sample)"
+    add_setting(parser, "--clips", clips, metavar="FOLDER")
+    parser.add_argument("--model-name", help="the registered model (default: flowmark)", metavar="NAME")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument("--dry-run", action="store_true", help="decide, but leave the registry as it is")
     parser.add_argument("--quick", action="store_true", help="a few distortions and the cheap metrics")
     parser.add_argument("--keys", metavar="N", type=int, help="trials of each file (default: enough for 4 in all)")
@@ -41,18 +38,23 @@ def _promote(args: argparse.Namespace) -> Outcome:
     if args.seed < 0:
         raise InputError(f"--seed is {args.seed}; it must be 0 or more.")
 
+    if args.clips and not (args.quick or args.rollback):
+        require_lpips()
+
     from mlflow.exceptions import MlflowException
 
-    from pipelines.promotion.evidence import Settings
-    from pipelines.promotion.promote import promote, roll_back
+    from pipelines.promotion.evidence import PromotionSettings
+    from pipelines.promotion.promote import RegisteredModel
+    from pipelines.registry import MODEL_NAME
 
     try:
+        model = RegisteredModel(args.model_name or MODEL_NAME, dry_run=args.dry_run)
         if args.rollback:
-            decision = roll_back(dry_run=args.dry_run)
+            decision = model.roll_back()
         else:
             clips = media_folder(args.clips) if args.clips else None
-            settings = Settings(clips, args.quick or not clips, args.seed, args.keys, args.waive)
-            decision = promote(args.version, settings, dry_run=args.dry_run)
+            settings = PromotionSettings(clips, args.quick or not clips, args.seed, args.keys, args.waive, args.device)
+            decision = model.promote(args.version, settings)
     except MlflowException as error:
         raise FlowMarkError(f"MLflow failed: {error.message}") from error
     return _outcome(decision, args.dry_run)

@@ -2,40 +2,41 @@
 
 import itertools
 import re
-import warnings
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-import ray.data
 from tqdm import tqdm
 
 from flowmark.errors import InputError
 from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import FORMAT_VERSION
 from pipelines.cluster import Cluster
-from pipelines.corpus.sharding import PARTS, Group, Part, digest, shard_group
+from pipelines.corpus.sharding import PARTS, Group, Limits, Part, digest, shard_group
 from pipelines.corpus.shards import SPLITS, VALIDATION, Manifest
 from pipelines.corpus.splitting import choose_threshold, make_groups, varied
+from pipelines.scheduling import run_tasks
+
+_PART_FILE = re.compile(rf"{PARTS}/([0-9a-f]{{16}})\.json")
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    """How little of a folder to take, for a quick trial."""
-
-    sources: int
-    clips_per_source: int
-
-
-def build_corpus(media: Location, corpus: Location, cluster: Cluster, excerpt: Excerpt | None = None) -> Manifest:
-    """Shard `media` into `corpus`. A rerun cuts only the groups of files that are unfinished or have changed."""
+def build_corpus(media: Location, corpus: Location, cluster: Cluster, limits: Limits) -> Manifest:
+    """Shard `media` into `corpus`. A rerun cuts only new files, and the groups that are unfinished or have changed."""
     sources = _list_sources(media, corpus)
-    if excerpt:
-        sources = varied(sources)[: excerpt.sources]
-    clips_per_source = excerpt.clips_per_source if excerpt else None
+    if limits.sources:
+        sources = varied(sources)[: limits.sources]
+    present = {entry.name for entry in corpus.files()}
+    stored = {match[1]: _read_part(corpus, match[1]) for match in map(_PART_FILE.fullmatch, sorted(present)) if match}
+    whole = {name: part for name, part in stored.items() if present.issuperset(part.shards)}
 
     def shard(threshold: float) -> dict[str, Part]:
-        return _shard(list(make_groups(sources, threshold, clips_per_source)), media, corpus, cluster)
+        groups = make_groups(sources, threshold, limits, whole)
+        pending = [group for group in groups if group.name not in whole]
+        with tqdm(
+            total=sum(len(group.sources) for group in pending), desc="Sharding", unit="file", disable=not pending
+        ) as progress:
+            for name, part in run_tasks(partial(_shard, media=media, corpus=corpus), pending, cluster):
+                stored[name] = whole[name] = part
+                progress.update(len(part.sha256) + len(part.skipped))
+        return {group.name: whole[group.name] for group in groups}
 
     threshold = choose_threshold([source.name for source in sources])
     parts = shard(threshold)
@@ -49,14 +50,16 @@ def build_corpus(media: Location, corpus: Location, cluster: Cluster, excerpt: E
 
     by_split = {split: [part for part in parts.values() if part.split == split] for split in SPLITS}
     manifest = Manifest(
-        fingerprint=digest([FORMAT_VERSION, clips_per_source, readable]),
+        fingerprint=digest([FORMAT_VERSION, limits.clip_rule, readable]),
         counts={split: _count(each) for split, each in by_split.items()},
         shards={split: dict(pair for part in each for pair in part.shards.items()) for split, each in by_split.items()},
         validation_sources=sorted(name for part in by_split[VALIDATION] for name in part.sha256),
         skipped=skipped,
     )
     manifest.write(corpus)
-    _delete_other_parts(corpus, keep=parts)
+    for name in stored.keys() - parts.keys():  # Of sources that have since changed or gone.
+        for file in (*stored[name].shards, f"{PARTS}/{name}.json"):
+            (corpus / file).delete()
     return manifest
 
 
@@ -70,29 +73,8 @@ def _list_sources(media: Location, corpus: Location) -> list[Entry]:
     ]
 
 
-def _shard(groups: list[Group], media: Location, corpus: Location, cluster: Cluster) -> dict[str, Part]:
-    stored = {entry.name for entry in corpus.files()}
-    names = [group.name for group in groups]
-    parts = {name: _read_part(corpus, name) for name in names if f"{PARTS}/{name}.json" in stored}
-    parts = {name: part for name, part in parts.items() if stored.issuperset(part.shards)}
-    pending = [group for name, group in zip(names, groups, strict=True) if name not in parts]
-
-    def work(row: dict[str, Any]) -> dict[str, Any]:
-        group = Group.from_json(row["group"])
-        shard_group(group, media, corpus)
-        return {"name": group.name, "files": len(group.sources)}
-
-    if pending:
-        tasks = ray.data.from_items([{"group": each.to_json()} for each in pending], override_num_blocks=len(pending))
-        pool = ray.data.TaskPoolStrategy(size=min(cluster.cores, len(pending)) if cluster.embedded else None)
-        # Ray 2.61 has no other way to stop retrying a file that crashes the decoder.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            done = tasks.map(work, compute=pool, max_retries=2)
-        with tqdm(total=sum(len(group.sources) for group in pending), desc="Sharding", unit="file") as progress:
-            for row in done.iter_rows():
-                parts[row["name"]] = _read_part(corpus, row["name"])
-                progress.update(row["files"])
-    return {name: parts[name] for name in names}
+def _shard(group: Group, media: Location, corpus: Location) -> tuple[str, Part]:
+    return group.name, shard_group(group, media, corpus)
 
 
 def _read_part(corpus: Location, name: str) -> Part:
@@ -105,15 +87,3 @@ def _count(parts: list[Part]) -> dict[str, int]:
         "clips": sum(part.clips for part in parts),
         "stills": sum(part.stills for part in parts),
     }
-
-
-def _delete_other_parts(corpus: Location, keep: Collection[str]) -> None:
-    """Remove the shards of sources that have since changed or gone, and no file that this module did not write."""
-    for entry in (corpus / PARTS).files():
-        name = entry.name.removesuffix(".json")
-        if name in keep or not re.fullmatch("[0-9a-f]{16}", name):
-            continue
-        for shard in _read_part(corpus, name).shards:
-            if (corpus / shard).is_file():
-                (corpus / shard).delete()
-        (corpus / PARTS / entry.name).delete()

@@ -6,6 +6,8 @@ import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import av
@@ -14,7 +16,7 @@ import pyarrow.parquet as pq
 
 from flowmark.errors import InputError
 from flowmark.storage.location import Entry, Location
-from flowmark.training.clips import FORMAT_VERSION, SCHEMA, cut
+from flowmark.training.clips import FORMAT_VERSION, SCHEMA, Clip, cut
 
 SHARD_BYTES = 256 * 2**20
 PARTS = "parts"
@@ -26,24 +28,44 @@ def digest(value: Any) -> str:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """How much of a folder to take."""
+
+    sources: int | None = None
+    clips_per_source: int | None = None
+    from_start: bool = False  # Quick, where spreading the clips over a source means decoding all of it.
+
+    def __post_init__(self) -> None:
+        if self.clips_per_source is not None and self.clips_per_source < 1:
+            raise InputError(f"--clips-per-source is {self.clips_per_source}; it must be 1 or more.")
+
+    @property
+    def clip_rule(self) -> int | str | None:
+        """The choice of clips, as it enters the names of groups and the corpus's fingerprint."""
+        return (
+            self.clips_per_source if self.from_start or not self.clips_per_source else f"{self.clips_per_source} spread"
+        )
+
+    def clips(self, path: Path) -> Iterator[Clip]:
+        return (
+            itertools.islice(cut(path), self.clips_per_source) if self.from_start else cut(path, self.clips_per_source)
+        )
+
+
+@dataclass(frozen=True)
 class Group:
     """Sources of one split that are cut together."""
 
     split: str
     sources: list[Entry]
-    clips_per_source: int | None
+    limits: Limits
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return digest([FORMAT_VERSION, asdict(self)])
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Group":
-        fields = json.loads(text)
-        return cls(**fields | {"sources": [Entry(**source) for source in fields["sources"]]})
+        sources = [{"name": each.name, "size": each.size, "modified_ns": each.modified_ns} for each in self.sources]
+        return digest(
+            [FORMAT_VERSION, {"split": self.split, "sources": sources, "clips_per_source": self.limits.clip_rule}]
+        )
 
 
 @dataclass
@@ -60,7 +82,7 @@ class Part:
 
 def shard_group(group: Group, media: Location, corpus: Location) -> Part:
     part = Part(group.split)
-    rows = (row for source in group.sources for row in _rows(source.name, media, group.clips_per_source, part))
+    rows = (row for source in group.sources for row in _rows(source.name, media, group.limits, part))
     for first in rows:
         name = f"{group.split}/{group.name}-{len(part.shards)}.parquet"
         with (corpus / name).staged() as draft:
@@ -78,12 +100,12 @@ def shard_group(group: Group, media: Location, corpus: Location) -> Part:
     return part
 
 
-def _rows(name: str, media: Location, limit: int | None, part: Part) -> Iterator[pa.RecordBatch]:
+def _rows(name: str, media: Location, limits: Limits, part: Part) -> Iterator[pa.RecordBatch]:
     """One batch per clip. They wait on disk until the source has been read, so that a damaged one leaves none."""
     with tempfile.TemporaryFile() as spool, (media / name).fetched() as path:
         try:
             with pa.ipc.new_stream(spool, SCHEMA) as writer:
-                for clip in itertools.islice(cut(path), limit):
+                for clip in limits.clips(path):
                     writer.write_batch(clip.to_row(name))
         except (InputError, av.FFmpegError) as error:
             part.skipped[name] = str(error).replace(str(path), name)

@@ -1,5 +1,6 @@
 """A sharded corpus in storage: its manifest, and reading any row of it. Needs no Ray."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -15,6 +16,7 @@ from flowmark.training.clips import FORMAT_VERSION
 MANIFEST = "manifest.json"
 TRAIN, VALIDATION = SPLITS = ("train", "validation")
 SKIPPED_SHOWN = 20
+RETRY_PAUSES_SECONDS = (0.5, 2, 8, 20)
 _REMEDY = "Make the shards again with `flowmark corpus`."
 
 
@@ -74,12 +76,26 @@ class Rows:
     def read(self, numbers: Iterable[int]) -> Iterator[bytes]:
         for number in numbers:
             shard = int(np.searchsorted(self._starts, number, side="right")) - 1
-            row = _open(self._files[shard]).read_row_group(number - self._starts[shard], ["data"], use_threads=False)
-            yield row["data"][0].as_py()
+            yield _read_row(self._files[shard], number - self._starts[shard])
 
     def spread(self, count: int) -> Iterator[bytes]:
         """The same `count` rows each time, evenly spaced over the split."""
         return self.read(np.arange(count) * len(self) // count)
+
+
+def _read_row(shard: Location, number: int) -> bytes:
+    """Training reads millions of rows, so some reads will fail for no lasting reason."""
+
+    def read() -> bytes:
+        return _open(shard).read_row_group(number, ["data"], use_threads=False)["data"][0].as_py()
+
+    for pause in RETRY_PAUSES_SECONDS:
+        try:
+            return read()
+        except OSError:
+            _open.cache_clear()
+            time.sleep(pause)
+    return read()
 
 
 @lru_cache(maxsize=64)

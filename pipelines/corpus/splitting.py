@@ -3,11 +3,11 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePosixPath
 
 from flowmark.storage.location import Entry
-from pipelines.corpus.sharding import Group
+from pipelines.corpus.sharding import Group, Limits, Part
 from pipelines.corpus.shards import SPLITS, TRAIN, VALIDATION
 
 VALIDATION_SHARE = 0.1
@@ -33,17 +33,30 @@ def varied(sources: list[Entry]) -> list[Entry]:
     return [source for turn in itertools.zip_longest(*by_type.values()) for source in turn if source]
 
 
-def make_groups(sources: list[Entry], threshold: float, clips_per_source: int | None) -> Iterator[Group]:
+def make_groups(sources: list[Entry], threshold: float, limits: Limits, stored: Mapping[str, Part]) -> list[Group]:
+    """Groups that were cut before stay as they are while their sources do. Only the other sources are grouped anew."""
+    groups = []
     for split in SPLITS:
-        members: list[Entry] = []
-        size = 0
-        for source in sources:
-            if split != (VALIDATION if _lot(source.name) < threshold else TRAIN):
-                continue
-            members.append(source)
-            size += source.size
-            if size >= GROUP_BYTES:
-                yield Group(split, members, clips_per_source)
-                members, size = [], 0
-        if members:
-            yield Group(split, members, clips_per_source)
+        loose = {each.name: each for each in sources if split == (VALIDATION if _lot(each.name) < threshold else TRAIN)}
+        for name, part in stored.items():
+            members = sorted([*part.sha256, *part.skipped])
+            # A group's name covers the size and time of each source.
+            group = Group(split, [loose[member] for member in members if member in loose], limits)
+            if group.name == name:
+                groups.append(group)
+                for member in members:
+                    del loose[member]
+        groups += (Group(split, members, limits) for members in _fill([loose[name] for name in sorted(loose)]))
+    return sorted(groups, key=lambda group: group.sources[0].name)
+
+
+def _fill(sources: list[Entry]) -> Iterator[list[Entry]]:
+    members, size = [], 0
+    for source in sources:
+        members.append(source)
+        size += source.size
+        if size >= GROUP_BYTES:
+            yield members
+            members, size = [], 0
+    if members:
+        yield members

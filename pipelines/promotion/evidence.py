@@ -23,7 +23,7 @@ ENOUGH_VIDEOS = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class PromotionSettings:
     clips: Location | None = None
     """None is the bundled sample."""
     quick: bool = False
@@ -31,11 +31,12 @@ class Settings:
     keys: int | None = None
     """How many keys each file is tried under; by default, enough for USUAL_TRIALS."""
     waived: Collection[str] = ()
+    device: str = "auto"
 
 
 @dataclass(frozen=True)
 class Evidence:
-    settings: Settings
+    settings: PromotionSettings
     trials: list[Row]
     skipped: dict[str, str]
     checks: list[Check]
@@ -77,20 +78,22 @@ class Evidence:
         client.log_dict(run_id, {"trials": self.trials, "skipped": self.skipped}, "trials.json")
 
 
-def gather(champion: Path, candidate: Path, settings: Settings) -> Evidence:
+def gather(champion: Path, candidate: Path, settings: PromotionSettings) -> Evidence:
     with connect() as cluster:
-        from pipelines.evaluate import list_files, measure_files
+        from pipelines.evaluate import choose_device, list_files, measure_files
         from pipelines.model_files import ModelFiles
 
         names = list_files(settings.clips)
         seeds = range(settings.seed, settings.seed + (settings.keys or -(-USUAL_TRIALS // len(names))))
         work = partial(_compare, models=[ModelFiles.of(each) for each in (champion, candidate)], quick=settings.quick)
-        trials, skipped = measure_files(settings.clips, names, seeds, work, cluster)
+        trials, skipped = measure_files(
+            settings.clips, names, seeds, work, choose_device(settings.device, cluster), cluster
+        )
     if not any(trial["champion"]["order"] for trial in trials):
         raise InputError(f"{settings.clips} needs a video of {SHORTEST_CLIP} frames or more, to check frame order on.")
     return Evidence(settings, trials, skipped, run_checks(trials))
 
 
-def _compare(trial: Trial, models: list["ModelFiles"], quick: bool) -> Row:
-    champion, candidate = (files.load() for files in models)
+def _compare(trial: Trial, device: str, models: list["ModelFiles"], quick: bool) -> Row:
+    champion, candidate = (files.load(device) for files in models)
     return compare(trial, champion, candidate, quick=quick)

@@ -30,9 +30,9 @@ class History:
     moves: Sequence[Move]
 
     @classmethod
-    def read(cls, client: MlflowClient) -> "History":
+    def read(cls, client: MlflowClient, model_name: str = MODEL_NAME) -> "History":
         try:
-            model = client.get_registered_model(MODEL_NAME)
+            model = client.get_registered_model(model_name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
@@ -62,16 +62,16 @@ class History:
         return line[-2::-1]
 
 
-def move_alias(client: MlflowClient, move: Move) -> None:
+def move_alias(client: MlflowClient, model_name: str, move: Move) -> None:
     """MLflow has no compare-and-set, so the alias is checked one request before it is set."""
-    if (current := History.read(client).champion) != move.previous:
+    if (current := History.read(client, model_name).champion) != move.previous:
         raise FlowMarkError(
             f"@{ALIAS} moved from {_named(move.previous)} to {_named(current)} meanwhile, and stays there. "
             "Run the command again to decide against that."
         )
-    client.set_registered_model_alias(MODEL_NAME, ALIAS, str(move.champion))
+    client.set_registered_model_alias(model_name, ALIAS, str(move.champion))
     name = _TAG + datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-    client.set_registered_model_tag(MODEL_NAME, name, json.dumps({"format": FORMAT_VERSION, **asdict(move)}))
+    client.set_registered_model_tag(model_name, name, json.dumps({"format": FORMAT_VERSION, **asdict(move)}))
 
 
 def _named(version: int | None) -> str:

@@ -1,20 +1,21 @@
 """The Ray Data stream that feeds the trainers: random rows, decoded and in stage 3 marked and transcoded."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import ray
 import ray.data
-from ray.data._internal.execution import backpressure_policy as backpressure
 
 from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import stack
 from flowmark.training.samples import Sample, make_sample
 from pipelines.corpus.shards import Rows
+from pipelines.ray_internals import keep_queue_short
+from pipelines.training.coordinator import DATA_WORKER, EMBEDDER, announce, on_this_node
 from pipelines.training.resources import Resources
 
 # The stream is a fixed number of long tasks, which together hold many times the samples that a stage can use.
@@ -22,76 +23,99 @@ from pipelines.training.resources import Resources
 TASKS = 256
 SUPPLY_OVER_DEMAND = 64
 DECODED_SAMPLES_PER_BLOCK = 16
-PAUSE_SECONDS = 0.1
 
 
-class Feeder:
-    """One data worker. Rows are drawn at random while still compressed, so shuffling needs no buffer."""
+class LatestEmbedder:
+    """Marks with the newest snapshot: inside a data worker, or as an actor on a share of a trainer's GPU."""
 
-    def __init__(self, rows: Rows, recipe: Recipe, stage: Stage, exchange: Any, blocks_per_task: int) -> None:
-        self._rows, self._exchange, self._blocks_per_task = rows, exchange, blocks_per_task
-        self._seed = (recipe.seed, stage.number)
-        self._samples_per_block = _samples_per_block(stage)
-        self._make: Callable[..., Sample] = partial(make_sample, recipe=recipe, stage=stage)
-        if stage.uses_codecs:
-            from flowmark.training.transcoding import Transcoder  # Imports torch.
+    def __init__(self, recipe: Recipe, device: str, coordinator: Any) -> None:
+        from flowmark.training.transcoding import SnapshotEmbedder  # Stages without codecs are spared torch.
 
-            self._transcoder = Transcoder(recipe, stage.number)
-            self._snapshot_step = -1
-            self._make = self._transcode
+        self._embedder, self._coordinator = SnapshotEmbedder(recipe, device), coordinator
+
+    def announce(self) -> None:
+        announce(self._coordinator, EMBEDDER)
+
+    def mark(self, sample: Sample) -> Sample:
+        snapshot = ray.get(self._coordinator.snapshot.remote())
+        if snapshot.step != self._embedder.step:
+            self._embedder.load(ray.get(snapshot.weights))
+        return self._embedder.mark(sample)
+
+
+def start_embedder(recipe: Recipe, resources: Resources, coordinator: Any) -> None:
+    """Called by a trainer, to fill the rest of its GPU. It ends with the trainer.
+
+    Started before the trainers, several would be packed onto one GPU, and leave a trainer without.
+    It reserves no CPU, since data workers may have taken the node's last.
+    """
+    actor = ray.remote(LatestEmbedder).options(
+        num_cpus=0,
+        num_gpus=resources.embedder_gpu,
+        label_selector=on_this_node(),
+        scheduling_strategy="DEFAULT",  # Outside the trainers' placement group.
+        max_restarts=-1,
+        max_task_retries=2,
+    )
+    embedder: Any = actor.remote(recipe, resources.device, coordinator)
+    embedder.announce.remote()
+    ray.get(coordinator.add_embedder.remote(embedder))
+
+
+class DataWorker:
+    """Rows are drawn at random while still compressed, so shuffling needs no buffer."""
+
+    def __init__(self, rows: Rows, recipe: Recipe, stage: Stage, coordinator: Any, blocks_per_task: int) -> None:
+        announce(coordinator, DATA_WORKER)
+        self._rows, self._recipe, self._stage = rows, recipe, stage
+        self._coordinator, self._blocks_per_task = coordinator, blocks_per_task
 
     def __call__(self, task: dict[str, np.ndarray]) -> Iterator[Sample]:
-        number = int(task["item"][0])
-        first_step = ray.get(self._exchange.claim.remote(number))
+        recipe, stage, number = self._recipe, self._stage, int(task["item"][0])
+        first_step = ray.get(self._coordinator.claim.remote(number))
         if first_step is None:
             return  # Ray is retrying a lost worker's task, and would discard every block up to where that one died.
-        rng = np.random.default_rng([*self._seed, first_step, number])  # A resumed stage gets new samples.
+        rng = np.random.default_rng([recipe.seed, stage.number, first_step, number])  # So a resumed stage differs.
+        drawn = self._rows.read(int(rng.integers(len(self._rows))) for _ in itertools.count())
+        plain = (make_sample(data, recipe, stage, rng) for data in drawn)
+        samples = self._transcoded(drawn, rng) if stage.uses_codecs else plain
         for _ in range(self._blocks_per_task):
-            drawn = self._rows.read(rng.integers(len(self._rows), size=self._samples_per_block))
-            samples = [self._make(data, rng=rng) for data in drawn]
-            yield {name: column[np.newaxis] for name, column in stack(samples).items()}
+            block = stack(list(itertools.islice(samples, _samples_per_block(stage))))
+            yield {name: column[np.newaxis] for name, column in block.items()}
 
-    def _transcode(self, data: bytes, rng: np.random.Generator) -> Sample:
-        self._snapshot_step, snapshot = ray.get(self._exchange.snapshot_after.remote(self._snapshot_step))
-        if snapshot is not None:
-            self._transcoder.load_snapshot(snapshot)
-        return self._transcoder(data, rng)
+    def _transcoded(self, drawn: Iterator[bytes], rng: np.random.Generator) -> Iterator[Sample]:
+        from flowmark.training.transcoding import decode, transcode
 
-
-class ShortQueue(backpressure.DownstreamCapacityBackpressurePolicy):
-    """Keeps data workers a few blocks ahead of the trainers.
-
-    Ray Data would first fill half the object store, with stage 3 samples that are stale by the time they are read.
-    """
-
-    OBJECT_STORE_BUDGET_UTIL_THRESHOLD = -1.0
-
-    def max_task_output_bytes_to_read(self, op: Any) -> int | None:
-        limit = super().max_task_output_bytes_to_read(op)
-        if limit == 0:
-            time.sleep(PAUSE_SECONDS)  # While every data worker is held back, Ray's scheduler would spin on a core.
-        return limit
+        clips = (decode(data, self._recipe, rng) for data in drawn)
+        if embedders := ray.get(self._coordinator.embedders.remote()):
+            sent = (
+                (clip, sample, embedders[rng.integers(len(embedders))].mark.remote(sample)) for clip, sample in clips
+            )
+            # In pairs, so that a GPU marks the next clip while this one is in the codec.
+            marked = ((clip, sample | ray.get(mark)) for (clip, sample, mark), _ in itertools.pairwise(sent))
+        else:
+            own = LatestEmbedder(self._recipe, "cpu", self._coordinator)
+            marked = ((clip, sample | own.mark(sample)) for clip, sample in clips)
+        return (transcode(clip, sample, self._stage, rng) for clip, sample in marked)
 
 
-def sample_stream(rows: Rows, recipe: Recipe, stage: Stage, resources: Resources, exchange: Any) -> ray.data.Dataset:
+def sample_stream(rows: Rows, recipe: Recipe, stage: Stage, resources: Resources, coordinator: Any) -> ray.data.Dataset:
     tasks = max(TASKS, 8 * resources.data_workers)
     supply = SUPPLY_OVER_DEMAND * stage.steps * stage.batch_size * resources.workers
     blocks_per_task = max(64, math.ceil(supply / _samples_per_block(stage) / tasks))
     dataset = ray.data.from_items(list(range(tasks)), override_num_blocks=tasks)
-    dataset.context.target_max_block_size = 1  # Send on each yield of a Feeder, which is one row, as it comes.
-    dataset.context.downstream_capacity_backpressure_ratio = 1.0
-    policies = [*backpressure.ENABLED_BACKPRESSURE_POLICIES, ShortQueue]
-    dataset.context.set_config(backpressure.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, policies)
+    dataset.context.target_max_block_size = 1  # Send on each yield of a DataWorker, which is one row, as it comes.
+    keep_queue_short(dataset)
     return dataset.map_batches(
-        Feeder,
-        fn_constructor_args=(rows, recipe, stage, exchange, blocks_per_task),
+        DataWorker,
+        fn_constructor_args=(rows, recipe, stage, coordinator, blocks_per_task),
         batch_size=None,
         compute=ray.data.ActorPoolStrategy(size=resources.data_workers, max_tasks_in_flight_per_actor=1),
         num_cpus=1,
     )
 
 
-class Intake:
+class SampleReader:
     """A trainer's end of the stream. It drops stale samples and measures how long the trainer waits."""
 
     def __init__(self, shard: ray.data.DataIterator, stage: Stage, current_step: Callable[[], int]) -> None:

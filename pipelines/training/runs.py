@@ -52,7 +52,7 @@ class Run:
             return f"stage{stage}-{digest([settings, origin])}"
 
         if init or stage == 1:
-            return Attempt(named(_fingerprint(init) if init else None), stage, settings, init)
+            return Attempt(named(folder_fingerprint(init) if init else None), stage, settings, init)
         earlier = self._latest(stage - 1)
         previous = self.folder / earlier.checkpoint
         return Attempt(named(earlier.attempt + earlier.weights_sha256[0]), stage, settings, previous, earlier.attempt)
@@ -106,7 +106,7 @@ def _read(place: Location) -> Finished | None:
     return Finished(**fields)
 
 
-def _fingerprint(checkpoint: Location) -> str:
+def folder_fingerprint(checkpoint: Location) -> str:
     sha256 = hashlib.sha256()
     for entry in checkpoint.files():
         with (checkpoint / entry.name).fetched() as path:

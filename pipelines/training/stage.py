@@ -4,6 +4,8 @@ import logging
 import signal
 import textwrap
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,35 +17,46 @@ import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from flowmark.errors import FlowMarkError, TrainingError
+from pipelines import telemetry
 from pipelines.cluster import Cluster
 from pipelines.corpus.shards import Rows
-from pipelines.training.exchange import Exchange, Report
+from pipelines.ray_internals import one_machine_torch_config
+from pipelines.scheduling import PATIENCE_SECONDS, describe_wait, note
+from pipelines.training.coordinator import (
+    DATA_WORKER,
+    EMBEDDER,
+    TRAINER,
+    Coordinator,
+    StepReport,
+    announce,
+    on_this_node,
+)
 from pipelines.training.feed import sample_stream
-from pipelines.training.progress import note
-from pipelines.training.rendezvous import OneMachineConfig
 from pipelines.training.resources import Resources
 from pipelines.training.runs import Attempt, Finished, Run
 
-RESTARTS_WITHOUT_PROGRESS = 2
+RESTART_PAUSES_SECONDS = (3, 60)  # Between tries that reach no checkpoint, for a store or a node to come back.
 CHECKPOINTS_KEPT = 3
 
 
 @dataclass(frozen=True)
-class Setup:
+class RunContext:
     """What the stages of a run share."""
 
     run: Run
     cluster: Cluster
-    resources: Resources
+    resources: dict[int, Resources]  # By stage.
     train_rows: Rows
     validation_rows: Rows
 
 
-def train_stage(setup: Setup, attempt: Attempt, on_report: Callable[[Report], None]) -> Finished:
+def train_stage(context: RunContext, attempt: Attempt, on_report: Callable[[StepReport], None]) -> Finished:
     # Ray's own FailureConfig would also retry a diverged run, and would give up on a long one after a fixed count.
     failures = 0
+    resources = context.resources[attempt.stage]
+    note(f"stage {attempt.stage}: {resources}")
 
-    def watch(report: Report) -> None:
+    def watch(report: StepReport) -> None:
         nonlocal failures
         if report.validation:
             failures = 0
@@ -51,45 +64,48 @@ def train_stage(setup: Setup, attempt: Attempt, on_report: Callable[[Report], No
 
     while True:
         try:
-            with _reporting(watch) as exchange:
-                result = _fit(setup, attempt, exchange)
+            with _coordinating(attempt.stage, resources, watch) as coordinator:
+                result = _fit(context, attempt, coordinator)
         except ray.train.TrainingFailedError as error:
             causes = list(getattr(error, "worker_failures", {}).values()) or [error]
             if verdict := next((cause for cause in causes if isinstance(cause, FlowMarkError)), None):
                 raise verdict from None
             failures += 1
-            if failures > RESTARTS_WITHOUT_PROGRESS:
+            if failures > len(RESTART_PAUSES_SECONDS):
                 message = f"Stage {attempt.stage} failed {failures} times without reaching a checkpoint. {error}"
                 raise TrainingError(message) from error
             gist = textwrap.shorten(str(causes[0]).strip().rpartition("\n")[2], 120)
-            note(f"stage {attempt.stage}: a worker failed; restarting. {type(causes[0]).__name__}: {gist}")
+            pause = RESTART_PAUSES_SECONDS[failures - 1]
+            note(f"stage {attempt.stage}: a worker failed; restarting in {pause} s. {type(causes[0]).__name__}: {gist}")
+            time.sleep(pause)
         else:
             assert result.checkpoint and result.metrics  # A stage ends with a checkpoint.
             checkpoint = f"{attempt.name}/{PurePosixPath(result.checkpoint.path).name}"
             return Finished(attempt.name, attempt.follows, attempt.settings, checkpoint, **result.metrics)
 
 
-def _fit(setup: Setup, attempt: Attempt, exchange: Any) -> ray.train.Result:
-    run, resources = setup.run, setup.resources
+def _fit(context: RunContext, attempt: Attempt, coordinator: Any) -> ray.train.Result:
+    run, resources = context.run, context.resources[attempt.stage]
     stage = run.recipe.stages[attempt.stage - 1]
-    config = OneMachineConfig if setup.cluster.embedded else TorchConfig
-    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+    backend = "nccl" if resources.device == "cuda" else "gloo"
+    logging.getLogger("ray.train").setLevel(logging.CRITICAL if context.cluster.embedded else logging.WARNING)
     trainer = TorchTrainer(
         _train_loop,
         train_loop_config={
             "recipe": run.recipe,
             "stage": stage,
+            "resources": resources,
             "previous": attempt.previous,
-            "validation_rows": setup.validation_rows,
-            "exchange": exchange,
+            "validation_rows": context.validation_rows,
+            "coordinator": coordinator,
         },
-        datasets={"train": sample_stream(setup.train_rows, run.recipe, stage, resources, exchange)},
+        datasets={"train": sample_stream(context.train_rows, run.recipe, stage, resources, coordinator)},
         dataset_config=ray.train.DataConfig(enable_shard_locality=False),  # Locality would hold samples back.
-        torch_config=config(backend="nccl" if resources.use_gpu else "gloo"),
+        torch_config=one_machine_torch_config(backend) if context.cluster.embedded else TorchConfig(backend=backend),
         scaling_config=ray.train.ScalingConfig(
             num_workers=resources.workers,
-            use_gpu=resources.use_gpu,
-            resources_per_worker={"CPU": resources.cpus_per_worker, "GPU": int(resources.use_gpu)},
+            use_gpu=resources.trainer_gpu > 0,
+            resources_per_worker={"CPU": resources.cpus_per_worker, "GPU": resources.trainer_gpu},
         ),
         run_config=ray.train.RunConfig(
             name=attempt.name,
@@ -108,26 +124,52 @@ def _fit(setup: Setup, attempt: Attempt, exchange: Any) -> ray.train.Result:
 
 
 def _train_loop(config: dict[str, Any]) -> None:
-    from pipelines.training.worker import Worker  # Only workers need the networks, which are slow to import.
+    telemetry.switch_off()
+    announce(config["coordinator"], TRAINER)
+    from pipelines.training.worker import TrainingLoop  # Only workers need the networks, which are slow to import.
 
-    Worker(**config).train()
+    TrainingLoop(**config).run()
+
+
+def awaited(resources: Resources, started: Counter[str]) -> str | None:
+    """The first kind of process that Ray has not found room for. Each kind is started by the one before."""
+    kinds = (
+        (TRAINER, resources.workers, f"{resources.cpus_per_worker:g} CPU and {resources.trainer_gpu:g} GPU"),
+        (EMBEDDER, resources.workers if resources.embedder_gpu else 0, f"{resources.embedder_gpu:g} GPU"),
+        (DATA_WORKER, resources.data_workers, "1 CPU"),
+    )
+    for role, wanted, each in kinds:
+        if started[role] < wanted:
+            return f"{wanted - started[role]} of {wanted} {role}(s), with {each} each"
+    return None
 
 
 @contextmanager
-def _reporting(on_report: Callable[[Report], None]) -> Iterator[Any]:
-    """A new exchange, whose reports all reach `on_report` before the block ends."""
-    beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # Other nodes may be taken away.
-    exchange: Any = ray.remote(Exchange).options(num_cpus=0, label_selector=beside_driver).remote()
+def _coordinating(stage: int, resources: Resources, on_report: Callable[[StepReport], None]) -> Iterator[Any]:
+    """A new coordinator, whose reports all reach `on_report` before the block ends."""
+    # Beside the driver, since other nodes may be taken away.
+    coordinator: Any = ray.remote(Coordinator).options(num_cpus=0, label_selector=on_this_node()).remote()
+    ended = threading.Event()
 
     def relay() -> None:
-        while report := ray.get(exchange.next_report.remote()):
-            on_report(report)
+        while report := ray.get(coordinator.next_report.remote()):
+            if isinstance(report, str):
+                note(f"stage {stage}: {report}")
+            else:
+                on_report(report)
 
-    thread = threading.Thread(target=relay, daemon=True)
-    thread.start()
+    def explain_waiting() -> None:
+        while not ended.wait(PATIENCE_SECONDS) and (what := awaited(resources, ray.get(coordinator.started.remote()))):
+            note(f"stage {stage}: {describe_wait(what)}")
+
+    threads = [threading.Thread(target=target, daemon=True) for target in (relay, explain_waiting)]
+    for thread in threads:
+        thread.start()
     try:
-        yield exchange
+        yield coordinator
     finally:
-        exchange.report.remote(None)
-        thread.join()
-        ray.kill(exchange)
+        ended.set()
+        coordinator.report.remote(None)
+        for thread in threads:
+            thread.join()
+        ray.kill(coordinator)

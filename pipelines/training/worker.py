@@ -24,46 +24,57 @@ from flowmark.training.replay import replay, stack
 from flowmark.training.samples import Sample, make_sample
 from flowmark.training.trainer import Trainer
 from pipelines.corpus.shards import Rows
-from pipelines.training.exchange import Report
-from pipelines.training.feed import Intake
+from pipelines.training.coordinator import Snapshot, StepReport
+from pipelines.training.feed import SampleReader, start_embedder
+from pipelines.training.resources import Resources
 from pipelines.training.runs import MODEL
 
 VALIDATION_BATCHES = 8
 
 
-class Worker:
+class TrainingLoop:
     def __init__(
-        self, recipe: Recipe, stage: Stage, previous: Location | None, validation_rows: Rows, exchange: Any
+        self,
+        recipe: Recipe,
+        stage: Stage,
+        resources: Resources,
+        previous: Location | None,
+        validation_rows: Rows,
+        coordinator: Any,
     ) -> None:
-        self._recipe, self._stage, self._validation_rows, self._exchange = recipe, stage, validation_rows, exchange
+        self._recipe, self._stage, self._validation_rows = recipe, stage, validation_rows
+        self._coordinator = coordinator
         self._rank, self._workers = distributed.get_rank(), distributed.get_world_size()
         self._modules: list[nn.Module] = []
-        device = ray.train.torch.get_device()
-        if device.type == "cuda":
+        self._on_gpu = resources.device == "cuda"
+        device = ray.train.torch.get_device() if self._on_gpu else torch.device("cpu")
+        if self._on_gpu:
             torch.cuda.set_device(device)
+        if resources.embedder_gpu:
+            start_embedder(recipe, resources, coordinator)
         with previous.fetched() if previous else nullcontext() as weights:
             self._trainer = Trainer(recipe, stage.number, device, weights, self._wrap, self._rank)
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as folder:
                 self._trainer.restore(Path(folder))
 
-    def train(self) -> None:
+    def run(self) -> None:
         trainer, stage = self._trainer, self._stage
         self._publish()
-        self._tell(self._exchange.begin, trainer.steps_done)
-        self._tell(self._exchange.report, Report(trainer.steps_done))
-        intake = Intake(ray.train.get_dataset_shard("train"), stage, lambda: trainer.steps_done)
+        self._tell(self._coordinator.begin, trainer.steps_done)
+        self._tell(self._coordinator.report, StepReport(trainer.steps_done))
+        reader = SampleReader(ray.train.get_dataset_shard("train"), stage, lambda: trainer.steps_done)
         rng = np.random.default_rng([self._recipe.seed, stage.number, trainer.steps_done, self._rank])
-        batches = replay(iter(intake), stage, rng)
+        batches = replay(iter(reader), stage, rng)
 
         window: list[dict[str, float]] = []
         window_start = time.perf_counter()
         while trainer.steps_done < stage.steps:
-            window.append(trainer.step(next(batches)))
+            window.append(trainer.step(next(batches)) | (gpu_metrics() if self._on_gpu else {}))
             if stage.uses_codecs and self._is_due(stage.snapshot_every):
                 self._publish()
             if self._is_due(stage.log_every):
-                self._log(window, intake, time.perf_counter() - window_start)
+                self._log(window, reader, time.perf_counter() - window_start)
                 window, window_start = [], time.perf_counter()
             if self._is_due(stage.checkpoint_every):
                 self._checkpoint()
@@ -88,14 +99,14 @@ class Worker:
 
     def _publish(self) -> None:
         if self._rank == 0 and self._stage.uses_codecs:
-            self._tell(self._exchange.publish, self._trainer.steps_done, self._trainer.snapshot())
+            self._tell(self._coordinator.publish, Snapshot(self._trainer.steps_done, ray.put(self._trainer.snapshot())))
 
-    def _log(self, window: list[dict[str, float]], intake: Intake, seconds: float) -> None:
+    def _log(self, window: list[dict[str, float]], reader: SampleReader, seconds: float) -> None:
         speed = len(window) / seconds
-        metrics = _mean(self._gather(_mean(window) | intake.take_metrics(seconds)))
+        metrics = _mean(self._gather(_mean(window) | reader.take_metrics(seconds)))
         metrics["speed/steps_per_second"] = speed
         metrics["speed/samples_per_second"] = speed * self._stage.batch_size * self._workers
-        self._tell(self._exchange.report, Report(self._trainer.steps_done, metrics))
+        self._tell(self._coordinator.report, StepReport(self._trainer.steps_done, metrics))
 
     def _checkpoint(self) -> None:
         step = self._trainer.steps_done
@@ -114,7 +125,7 @@ class Worker:
             summary = {"validation": validation, "weights_sha256": weights}
             ray.train.report(summary, ray.train.Checkpoint.from_directory(folder), f"step-{step:07d}")
         ray.train.get_all_reported_checkpoints()  # Waits until a restart would find this one.
-        self._tell(self._exchange.report, Report(step, validation=validation, pictures=pictures))
+        self._tell(self._coordinator.report, StepReport(step, validation=validation, pictures=pictures))
 
     def _weights_sha256(self) -> str:
         sha256 = hashlib.sha256()
@@ -130,6 +141,15 @@ class Worker:
         rows = self._validation_rows.spread(count * stage.batch_size)
         for _ in range(count):
             yield stack([make_sample(next(rows), recipe, stage, rng) for _ in range(stage.batch_size)])
+
+
+def gpu_metrics() -> dict[str, float]:
+    """Of this trainer's GPU. Only the peak leaves out the embedder that shares it."""
+    return {
+        "gpu/busy_share": torch.cuda.utilization() / 100,
+        "gpu/memory_gib": torch.cuda.device_memory_used() / 2**30,
+        "gpu/trainer_peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+    }
 
 
 def _mean(records: list[dict[str, float]]) -> dict[str, float]:

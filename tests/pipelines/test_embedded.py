@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,14 +19,27 @@ from flowmark.training.trainer import Trainer
 from tests.pipelines.processes import kill_family, user_environment
 from tests.pipelines.recipes import write_recipe
 
+pytestmark = pytest.mark.cluster
 STEPS = 10
+# Ray places and counts these, though they are not there.
+LOGICAL_GPUS = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "90,91"}
+PLACED_AS_ON_GPUS = """
+import sys
+from dataclasses import replace
+from pipelines.cli import main
+from pipelines.training.resources import ResourceRequest
+
+plan = ResourceRequest.plan
+ResourceRequest.plan = lambda *arguments: replace(plan(*arguments), device="cpu")
+sys.exit(main())
+"""
 
 
 class Training:
     """A running `flowmark train`."""
 
-    def __init__(self, arguments, environment):
-        command = [Path(sys.executable).with_name("flowmark"), "train", *arguments, "--json"]
+    def __init__(self, program, arguments, environment):
+        command = [*program, "train", *arguments, "--json"]
         self.process = psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         self.lines = []
 
@@ -52,15 +66,18 @@ def step_of(line):
 
 @pytest.fixture(scope="module")
 def ordeal(media, tmp_path_factory):
-    """Two trainers in stage 3. One is killed, then the whole job is; then the same command runs to the end."""
+    """Two trainers in stage 3. One is killed, then the whole job is; then the same command runs to the end.
+
+    The first job is placed as on GPUs, but computes on the CPU. The second finds out that the GPUs are no use.
+    """
     folder = tmp_path_factory.mktemp("embedded")
     recipe = write_recipe(folder / "recipe.json", steps=STEPS, checkpoint_every=2, log_every=1)
     Trainer(load_recipe(recipe), 2).save(folder / "weights")
     arguments = [media, "--recipe", recipe, "--stage", "3", "--init", folder / "weights", "--workers", "2"]
-    environment = user_environment(folder)
+    environment = user_environment(folder) | LOGICAL_GPUS
     seen = SimpleNamespace(folder=folder)
 
-    first = Training(arguments, environment)
+    first = Training([sys.executable, "-c", PLACED_AS_ON_GPUS], arguments, environment)
     try:
         seen.saved_before_worker_kill = step_of(first.read_until("checkpoint saved"))
         trainers = first.descendants("ray::RayTrainWorker")
@@ -68,20 +85,21 @@ def ordeal(media, tmp_path_factory):
         trainers[-1].suspend()  # Holds both trainers still, however long the listing takes.
         seen.addresses = addresses([first.process, *first.descendants()])
         trainers[-1].kill()
-        first.read_until("a worker failed")
+        first.read_until("a worker failed; restarting in 3 s")
         seen.recovered_at = step_of(first.read_until("resumed"))
         seen.saved_before_job_kill = step_of(first.read_until("checkpoint saved"))
     finally:
         kill_family(first.process)
     seen.first_lines = first.lines
 
-    second = Training(arguments, environment)
+    second = Training([Path(sys.executable).with_name("flowmark")], arguments, environment)
     try:
         seen.resumed_at = step_of(second.read_until("resumed"))
         output, rest = second.process.communicate()
         assert second.process.returncode == 0, rest
     finally:
         kill_family(second.process)
+    seen.second_lines = second.lines
     seen.result = json.loads(output)
     return seen
 
@@ -102,6 +120,16 @@ def test_a_killed_worker_recovers_from_the_last_checkpoint(ordeal):
 def test_a_killed_job_resumes_and_finishes(ordeal):
     assert ordeal.saved_before_job_kill <= ordeal.resumed_at < STEPS
     assert ordeal.result["stages"][0]["checkpoint"].endswith(f"step-{STEPS:07d}")
+
+
+def test_each_gpu_gets_one_trainer_and_one_embedder_also_after_a_restart(ordeal):
+    placed = Counter(re.findall(r"stage 3: (.+) on GPU (\d+)", "".join(ordeal.first_lines)))
+    assert placed == {(role, gpu): 2 for role in ("trainer", "embedder") for gpu in ("90", "91")}
+
+
+def test_auto_leaves_gpus_that_torch_cannot_drive(ordeal):
+    assert any(line.startswith("Using CPUs, because") for line in ordeal.second_lines)
+    assert not any("on GPU" in line for line in ordeal.second_lines)
 
 
 def test_two_workers_end_with_equal_weights(ordeal):

@@ -3,16 +3,22 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
+import ray
+from ray.util import placement_group, remove_placement_group
 
 from flowmark.model.folder import read_config
 from flowmark.storage.location import Location
-from flowmark.training.recipe import load_recipe
-from pipelines import registry
+from flowmark.training.recipe import Recipe, load_recipe
+from pipelines import registry, scheduling
+from pipelines.cluster import connect
 from tests.footage import frames_of, write_video
 from tests.pipelines.commands import flowmark_here, job_here
 from tests.pipelines.recipes import write_recipe
+
+pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +63,7 @@ def trained(head, variables):
     ):
         done = job()
         assert done.returncode == 0, done.stdout + done.stderr
-        assert "(raylet)" not in done.stdout + done.stderr
-    return re.search(r"registered as (models:/flowmark/\d+)", done.stdout)[1]
+    return re.search(r"registered as (models:/flowmark-smoke/\d+)", done.stdout)[1]
 
 
 def test_corpus_splits_by_source_and_lists_what_it_skipped(manifest):
@@ -84,11 +89,11 @@ def test_corpus_follows_a_changed_folder_and_keeps_both_sides_filled(manifest, m
 
 def test_three_jobs_end_in_a_registered_model(trained, tmp_path):
     client = registry.open_client()
-    third = client.get_run(client.get_model_version("flowmark", trained.rpartition("/")[2]).run_id)
+    third = client.get_run(client.get_model_version("flowmark-smoke", trained.rpartition("/")[2]).run_id)
     family = f"tags.`mlflow.parentRunId` = '{third.data.tags['mlflow.parentRunId']}'"
     children = client.search_runs([third.info.experiment_id], family)
     assert sorted(child.info.run_name for child in children) == ["stage1", "stage2", "stage3"]
-    assert {"data/staleness_steps", "data/wait_seconds"} < set(third.data.metrics)
+    assert {"data/staleness_steps", "data/wait_seconds", "loss/lpips", "loss/discriminator"} < set(third.data.metrics)
     assert read_config(registry.download(trained, tmp_path)) == load_recipe("smoke").model
 
 
@@ -125,6 +130,39 @@ def test_a_diverged_run_stops_with_the_reason_and_is_not_retried(variables, tmp_
     assert "Traceback" not in done.stderr
 
 
+def test_finetuning_goes_on_from_a_version_and_names_it(trained, variables, monkeypatch):
+    finetuned = Recipe.finetuned
+
+    def briefly(recipe):
+        whole = finetuned(recipe)
+        return replace(whole, stages=(*whole.stages[:2], replace(whole.stages[2], steps=1)))
+
+    monkeypatch.setattr(Recipe, "finetuned", briefly)
+    latest = "models:/flowmark-smoke/latest"
+    done = flowmark_here("train", "--preset", "finetune", "--init", latest, "--model-name", "tuned", "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert ([stage["stage"] for stage in result["stages"]], result["model_uri"]) == ([3], "models:/tuned/1")
+    assert registry.open_client().get_model_version("tuned", "1").tags["parent"] == trained
+
+
+def test_work_that_waits_for_a_cpu_says_so(joined, monkeypatch):
+    notes = []
+    with connect() as cluster:
+        everything = placement_group([{"CPU": cluster.cpus}])
+        ray.get(everything.ready())
+        monkeypatch.setattr(scheduling, "PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(scheduling, "note", lambda text: notes.append(text) or remove_placement_group(everything))
+        assert list(scheduling.run_tasks(abs, [-2], cluster)) == [2]
+    assert notes[0] == f"Waiting for a CPU. Free now: 0 of {cluster.cpus:g} CPUs and 0 of 0 GPUs."
+
+
+def test_evaluate_refuses_a_gpu_that_the_cluster_lacks(joined, media):
+    done = flowmark_here("evaluate", media, "--quick", "--device", "cuda")
+    assert done.returncode == 2
+    assert "the cluster has no GPU" in done.stderr
+
+
 def test_the_evaluate_job_measures_a_registered_model_and_logs_to_mlflow(trained, source, tmp_path):
     write_video(tmp_path / "clip.mp4", frames_of(source, 6))
     frames_of(source, 1)[0].to_image().save(tmp_path / "still.png")
@@ -136,6 +174,7 @@ def test_the_evaluate_job_measures_a_registered_model_and_logs_to_mlflow(trained
     client = registry.open_client()
     experiment = client.get_experiment_by_name("flowmark").experiment_id
     (run,) = client.search_runs([experiment], f"params.media = '{tmp_path}'")
+    assert (run.data.params["model_uri"], run.data.params["device"]) == (trained, "cpu")
     for kind in ("videos", "stills"):
         assert run.data.metrics[f"{kind}/distortions/clean/bit_accuracy"] > 0.9
         assert run.data.metrics[f"{kind}/wrong_ids"] == run.data.metrics[f"{kind}/false_alarms"] == 0

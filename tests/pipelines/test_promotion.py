@@ -21,6 +21,7 @@ from pipelines.tracking import Experiment
 from tests.footage import frames_of, write_video
 from tests.pipelines.commands import flowmark_here, job_here
 
+pytestmark = pytest.mark.cluster
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
@@ -126,6 +127,14 @@ def test_seeding_promoting_and_rolling_back_keep_every_move(measured):
     run("2"), run("models:/flowmark/3")
     registry.open_client().delete_model_version("flowmark", "2")
     assert "version 1 is now the champion" in run("--rollback")
+
+
+def test_another_registered_model_has_a_champion_of_its_own(measured):
+    run("shipped", "--model-name", "team.a")
+    assert registry.pinned("models:/team.a@champion") == "models:/team.a/1"
+    assert history() == History(None, [])
+    assert "needs --model-name" in run("models:/team.a/1", exit_code=2)
+    assert "already" in run("models:/team.a@champion", "--model-name", "team.a")
 
 
 def test_a_first_champion_must_match_the_shipped_model_unless_gates_are_waived(measured, refusal):

@@ -14,8 +14,8 @@ from flowmark.errors import InputError
 from flowmark.media.reader import read_pictures
 from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import SCHEMA, cut
-from pipelines.corpus import sharding
-from pipelines.corpus.sharding import Group, shard_group
+from pipelines.corpus import sharding, shards
+from pipelines.corpus.sharding import Group, Limits, Part, shard_group
 from pipelines.corpus.shards import Manifest, Rows, is_sharded
 from pipelines.corpus.splitting import choose_threshold, make_groups, varied
 from tests.footage import scene, write_video
@@ -28,7 +28,7 @@ def shown(source):
 
 
 def validation_names(names):
-    groups = make_groups([Entry(name, 1, 0) for name in names], choose_threshold(names), None)
+    groups = make_groups([Entry(name, 1, 0) for name in names], choose_threshold(names), Limits(), {})
     return {source.name for group in groups if group.split == "validation" for source in group.sources}
 
 
@@ -59,6 +59,20 @@ def test_a_clip_looks_like_its_source_as_displayed(tmp_path, size, options):
     assert (clip - source).std() < 3
 
 
+@pytest.mark.parametrize(
+    ("limits", "starts"),
+    [
+        (Limits(clips_per_source=1), [30]),
+        (Limits(clips_per_source=3), [10, 30, 50]),
+        (Limits(clips_per_source=9), [0, 10, 20, 30, 40, 50, 60]),
+        (Limits(clips_per_source=2, from_start=True), [0, 10]),
+    ],
+)
+def test_a_cap_spreads_the_clips_over_the_source(tmp_path, limits, starts):
+    video = write_video(tmp_path / "video.mp4", scene(0, 76))
+    assert [clip.first_frame for clip in limits.clips(video)] == starts
+
+
 def test_a_still_keeps_its_bytes(media):
     assert [clip.data for clip in cut(media / "d.jpg")] == [(media / "d.jpg").read_bytes()]
 
@@ -67,7 +81,7 @@ def test_unreadable_files_leave_a_reason_and_no_rows(media, tmp_path, monkeypatc
     monkeypatch.setattr(sharding, "SHARD_BYTES", 20_000)
     source, corpus = Location.parse(media), Location.parse(tmp_path)
     files = [entry for entry in source.files() if entry.name != ".DS_Store"]
-    part = shard_group(Group("train", files, None), source, corpus)
+    part = shard_group(Group("train", files, Limits()), source, corpus)
 
     assert part.skipped["empty.mp4"] == "empty.mp4 is empty"
     assert "truncated or damaged" in part.skipped["truncated.mp4"]
@@ -91,6 +105,44 @@ def test_a_tenth_validates_and_keeps_its_side_as_the_corpus_grows():
     names = [f"{number}.jpg" for number in range(2000)]
     assert 160 < len(validation_names(names)) < 240
     assert validation_names(names[:500]) == validation_names(names) & set(names[:500])
+
+
+def test_a_rerun_cuts_only_new_files_and_the_groups_of_changed_ones():
+    def regrouped(sources):
+        groups = make_groups(sources, 0.1, Limits(), stored)
+        assert sorted(source.name for group in groups for source in group.sources) == sorted(s.name for s in sources)
+        return {source for group in groups if group.name not in stored for source in group.sources}
+
+    sources = [Entry(f"{number}.jpg", 100_000, 0) for number in range(20_200)]
+    added, before = sources[::101], [source for number, source in enumerate(sources) if number % 101]
+    first = make_groups(before, 0.1, Limits(), {})
+    stored = {group.name: Part(group.split, sha256={each.name: "" for each in group.sources}) for group in first}
+    assert regrouped(before) == set()
+    assert regrouped(sources) == set(added)
+    gone, *neighbours = first[3].sources
+    others = [source for source in before if source != gone]
+    assert regrouped(others) == set(neighbours)
+    assert regrouped([*others, changed := Entry(gone.name, gone.size, 1)]) == {changed, *neighbours}
+
+
+def test_groups_keep_the_names_that_stored_shards_have():
+    sources = [Entry("a.mp4", 10, 1_700_000_000_000_000_000), Entry("b.jpg", 20, 5)]
+    limits = [Limits(), Limits(12, 2, from_start=True), Limits(clips_per_source=2)]
+    whole, first_two, spread_two = (Group("train", sources, each).name for each in limits)
+    assert (whole, first_two) == ("3f11a43a28f15978", "9eb1c7839face54c")
+    assert spread_two != first_two
+
+
+def test_a_failed_read_of_a_row_is_tried_again(tmp_path, monkeypatch):
+    corpus = Location.parse(tmp_path / "shards")
+    rows = Rows(corpus, Manifest.read(Location.parse(GOLDEN)).shards["train"])
+    pauses = []
+    monkeypatch.setattr(shards.time, "sleep", pauses.append)
+    with pytest.raises(FileNotFoundError):
+        next(rows.spread(1))
+    assert tuple(pauses) == shards.RETRY_PAUSES_SECONDS
+    monkeypatch.setattr(shards.time, "sleep", lambda _: shutil.copytree(GOLDEN, corpus.path))
+    assert len(shown(io.BytesIO(next(rows.spread(1))))) == 16
 
 
 def test_an_excerpt_finds_the_one_video_among_stills():

@@ -27,7 +27,7 @@ from flowmark.training.transcoding import SnapshotEmbedder, decode
 from pipelines.cluster import connect
 from pipelines.corpus.build import build_corpus
 from pipelines.corpus.sharding import Limits
-from pipelines.corpus.shards import TRAIN, Rows
+from pipelines.corpus.shards import TRAIN, ShardReader
 from pipelines.training.coordinator import Coordinator
 from pipelines.training.feed import SampleReader, sample_stream
 from pipelines.training.resources import Resources
@@ -52,7 +52,7 @@ def family_cpu_seconds() -> float:
     return sum(sum(member.cpu_times()[:2]) for member in family)
 
 
-def fed_cpu_seconds(rows: Rows, recipe: Recipe, stage: Stage, residual: np.ndarray, samples: int) -> float:
+def fed_cpu_seconds(rows: ShardReader, recipe: Recipe, stage: Stage, residual: np.ndarray, samples: int) -> float:
     """For one sample to reach a trainer, in every process: Ray's own, the data worker, the embedder and the reader."""
     coordinator: Any = ray.remote(Coordinator).options(num_cpus=0).remote()
     embedder = ray.remote(InstantEmbedder).options(num_cpus=0).remote(residual)
@@ -72,13 +72,13 @@ def size_training(source: Path, samples: int) -> None:
     with tempfile.TemporaryDirectory() as media, tempfile.TemporaryDirectory() as shards, connect() as cluster:
         shutil.copy(clip(source, 1080, 2), media)
         manifest = build_corpus(Location.parse(media), Location.parse(shards), cluster, Limits())
-        rows = Rows(Location.parse(shards), manifest.shards[TRAIN])
+        rows = ShardReader(Location.parse(shards), manifest.shards[TRAIN])
         _, sample = decode(next(rows.spread(1)), recipe, rng)
-        embedder, started = SnapshotEmbedder(recipe), time.process_time()
-        embedder.mark(sample)
-        marking = time.process_time() - started
         residual = rng.normal(size=sample["frames"].shape).astype(np.float32)
         plain, coded = (fed_cpu_seconds(rows, recipe, stage, residual, samples) for stage in (second, third))
+    embedder, started = SnapshotEmbedder(recipe), time.process_time()
+    embedder.mark(sample)
+    marking = time.process_time() - started
     print_header(
         f"CPUs for each GPU, with batches of {third.batch_size} clips cut from 1080p. The step rates are assumed.",
         *("A `paper` sample", "CPU s", *(f"At {rate:g} steps/s" for rate in STEP_RATES)),

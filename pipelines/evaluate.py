@@ -17,6 +17,7 @@ from flowmark.evaluation.summary import as_markdown, flatten, summarise
 from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
 from pipelines.cluster import Cluster
+from pipelines.corpus.splitting import visible_files
 from pipelines.model_files import ModelFiles
 from pipelines.scheduling import run_tasks, usable_device
 from pipelines.tracking import Experiment
@@ -61,7 +62,7 @@ def choose_device(wanted: str, cluster: Cluster) -> str:
 
 def list_files(media: Location | None) -> list[str]:
     """Here and below, None stands for the bundled sample, which each node has in a place of its own."""
-    names = [entry.name for entry in media.files() if "/." not in f"/{entry.name}"] if media else [_SAMPLE]
+    names = [entry.name for entry in visible_files(media)] if media else [_SAMPLE]
     if not names:
         raise InputError(f"There are no files in {media}.")
     return names

@@ -11,6 +11,7 @@ from ray import cloudpickle
 
 from flowmark.errors import InputError
 from flowmark.model.runtime import gpu_problem
+from flowmark.text import printable
 from pipelines import telemetry
 from pipelines.cluster import Cluster
 
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 
 def note(text: str) -> None:
     """Progress goes to stderr as plain lines, which read as well in a job's log as in a terminal."""
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def describe_wait(what: str) -> str:

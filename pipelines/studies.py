@@ -1,6 +1,5 @@
 """`flowmark study`: choosing a study's files from storage, and keeping its result in MLflow. Needs no Ray."""
 
-import hashlib
 import mimetypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -17,11 +16,12 @@ from flowmark.evaluation.studies.study import Result, Setup
 from flowmark.evaluation.summary import markdown_table
 from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
+from flowmark.storage.files import sha256_of
 from flowmark.storage.location import Location
 from flowmark.training.clips import CLIP_FRAMES, first_clips
 from pipelines.corpus.sharding import PARTS
-from pipelines.corpus.shards import TRAIN, Manifest, Rows, is_sharded
-from pipelines.corpus.splitting import varied
+from pipelines.corpus.shards import TRAIN, CorpusManifest, ShardReader, is_sharded
+from pipelines.corpus.splitting import varied, visible_files
 from pipelines.tracking import Experiment
 
 TABLE, PLOT = "table.md", "plot.png"
@@ -52,7 +52,7 @@ class StudyJob:
 def run_study(job: StudyJob, model: Model) -> tuple[Result, dict[str, Any]]:
     """The result, and where it came from and is kept."""
     with ExitStack() as downloads:
-        files = Files(downloads, max(job.budget.frames, CLIP_FRAMES))
+        files = ReadableFiles(downloads, max(job.budget.frames, CLIP_FRAMES))
         measured, corpus = choose(job, files)
         trials = [Trial(path, job.seed) for path in measured]
         setup = Setup(trials, model, job.budget, job.seed, corpus, job.autoencoder)
@@ -78,7 +78,7 @@ def run_study(job: StudyJob, model: Model) -> tuple[Result, dict[str, Any]]:
     return result, record | {"plot": f"{experiment.client.get_run(run_id).info.artifact_uri}/{PLOT}"}
 
 
-class Files:
+class ReadableFiles:
     """Local copies of media, fetched only when reached. Those whose first `frames` do not decode are `skipped`."""
 
     def __init__(self, downloads: ExitStack, frames: int) -> None:
@@ -89,7 +89,7 @@ class Files:
 
     def readable(self, media: Location) -> Iterator[Path]:
         """Videos first, in an order that depends on the names alone."""
-        names = [entry.name for entry in varied(media.files()) if "/." not in f"/{entry.name}"]
+        names = [entry.name for entry in varied(visible_files(media))]
         for name in sorted(names, key=lambda name: str(mimetypes.guess_type(name)[0]).startswith("image/")):
             path = self._downloads.enter_context((media / name).fetched())
             try:
@@ -97,12 +97,12 @@ class Files:
             except InputError as error:
                 self.skipped[name] = str(error)
                 continue
-            if (content := _sha256(path)) not in self._seen:
+            if (content := sha256_of(path)) not in self._seen:
                 self._seen.add(content)
                 yield path
 
 
-def choose(job: StudyJob, files: Files) -> tuple[list[Path], list[bytes]]:
+def choose(job: StudyJob, files: ReadableFiles) -> tuple[list[Path], list[bytes]]:
     """The files to measure on, and rows to train on, which come from none of them."""
     budget, is_split = job.budget, job.trains and not job.corpus
     taken = list(islice(files.readable(job.media), budget.files + is_split * max(budget.files, budget.samples)))
@@ -127,17 +127,12 @@ def choose(job: StudyJob, files: Files) -> tuple[list[Path], list[bytes]]:
 
 
 def _shard_rows(corpus: Location, count: int, measured: Sequence[Path]) -> list[bytes]:
-    manifest = Manifest.read(corpus)
+    manifest = CorpusManifest.read(corpus)
     manifest.check_files(corpus)
     shards = dict(islice(manifest.shards[TRAIN].items(), count))
     parts = {PurePosixPath(shard).name.rpartition("-")[0] for shard in shards}
     trained = {each for part in parts for each in (corpus / PARTS / f"{part}.json").read_json()["sha256"].values()}
-    if overlap := [path.name for path in measured if _sha256(path) in trained]:
+    if overlap := [path.name for path in measured if sha256_of(path) in trained]:
         raise InputError(f"{corpus} trains on {overlap[0]}, which the study would measure on. Measure on other files.")
-    rows = Rows(corpus, shards)
+    rows = ShardReader(corpus, shards)
     return list(rows.spread(min(count, len(rows))))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

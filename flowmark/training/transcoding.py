@@ -24,7 +24,7 @@ from flowmark.training.samples import Sample, native_clip, random_message, windo
 SNAPSHOT_STEP = "step"
 _TEMPORAL_EDIT_SHARE = 0.2
 _MILDEST_CRF = 18
-_QUICK_PRESETS = {"h264": "medium", "h265": "superfast", "vp9": "8", "av1": "11"}
+_HELD_FRAMES = 4
 _PER_FRAME = ("frames", "sent", "received", "signs", "index_tiles")
 
 
@@ -40,7 +40,6 @@ class SnapshotEmbedder:
     def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
         self._device = torch.device(device)
         self._embedder = Embedder(recipe.model).eval().to(device)
-        self._hold = 4 if recipe.model.keyed else 1
         self.step = -1
 
     def load(self, snapshot: bytes) -> None:
@@ -52,7 +51,7 @@ class SnapshotEmbedder:
         """What marking adds to a sample: `sent`, the residual, and `snapshot_step`."""
         with torch.inference_mode(), half_precision(self._device) if self._device.type == "cuda" else nullcontext():
             batch = to_tensors({name: values[None] for name, values in sample.items()}, self._device)
-            sent = mark_clips(self._embedder, batch, hold=self._hold).residual[0]
+            sent = mark_clips(self._embedder, batch, hold=_HELD_FRAMES).residual[0]
         return {"sent": sent.float().cpu().numpy(), "snapshot_step": np.array(self.step)}
 
 
@@ -64,7 +63,7 @@ def transcode(clip: list[av.VideoFrame], marked: Sample, stage: Stage, rng: np.r
 
     severity = stage.severity(int(marked["snapshot_step"]))
     codec, crf = _draw_codec(stage, severity, rng)
-    decoded = round_trip(clip, codec, crf, preset=_QUICK_PRESETS[codec]).frames
+    decoded = round_trip(clip, codec, crf, preset=stage.codec_preset(codec)).frames
     received = _edit_in_time(windows(decoded, marked["frames"].shape[-1]), codec, severity, rng)
 
     # Twice the frames that a step uses, so that a reused sample is not quite the same twice.

@@ -32,4 +32,4 @@ def _evaluate(args: argparse.Namespace) -> Outcome:
         settings = EvaluationSettings(args.quick, args.strength, args.seed)
         result = evaluate(media, model, args.model_uri, settings, args.device, cluster)
     skipped = [f"Skipped {name}: {reason}" for name, reason in result["skipped"].items()]
-    return Outcome(result, "\n".join([as_markdown(result["summary"]), *skipped]))
+    return Outcome(result, [*as_markdown(result["summary"]).splitlines(), *skipped])

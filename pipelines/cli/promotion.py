@@ -70,11 +70,15 @@ def _outcome(decision: "Decision", dry_run: bool) -> Outcome:
         data["evidence"] = {"checks": checks} | {
             name: getattr(evidence, name) for name in ("gates", "skipped", "caveat")
         }
-        lines = [evidence.table(), "", *(f"Skipped {name}: {reason}" for name, reason in evidence.skipped.items())]
+        lines = [
+            *evidence.table().splitlines(),
+            "",
+            *(f"Skipped {name}: {reason}" for name, reason in evidence.skipped.items()),
+        ]
         lines.append("Gates: " + ", ".join(f"{gate} {result}" for gate, result in evidence.gates.items()))
         lines += filter(None, [evidence.caveat])
     lines.append(_conclusion(decision, dry_run))
-    return Outcome(data, "\n".join(lines), int(refused))
+    return Outcome(data, lines, int(refused))
 
 
 def _conclusion(decision: "Decision", dry_run: bool) -> str:

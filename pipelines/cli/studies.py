@@ -71,6 +71,6 @@ def _study(args: argparse.Namespace) -> Outcome:
     result, record = run_study(StudyJob(args.name, media, budget, args.seed, corpus, autoencoder), model)
     if args.plot:
         Image.fromarray(result.plot).save(args.plot, optimize=True)
-    lines = [markdown_table(result.rows), "", f"Measured on {', '.join(record['files'])}"]
+    lines = [*markdown_table(result.rows).splitlines(), "", f"Measured on {', '.join(record['files'])}"]
     lines += [f"Skipped {name}: {reason}" for name, reason in record["skipped"].items()]
-    return Outcome(record, "\n".join([*lines, f"The plot is in {args.plot or record['plot']}"]))
+    return Outcome(record, [*lines, f"The plot is in {args.plot or record['plot']}"])

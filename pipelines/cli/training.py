@@ -45,7 +45,7 @@ def _corpus(args: argparse.Namespace) -> Outcome:
     for split, counts in manifest.counts.items():
         lines.append(f"{split}: {counts['clips']} clips and {counts['stills']} stills from {counts['sources']} files")
     lines.append(f"Shards are in {corpus}, fingerprint {manifest.fingerprint}")
-    return Outcome({"corpus": corpus.uri, **asdict(manifest)}, "\n".join(lines))
+    return Outcome({"corpus": corpus.uri, **asdict(manifest)}, lines)
 
 
 def _add_train(commands: Subparsers) -> None:
@@ -91,7 +91,7 @@ def _train(args: argparse.Namespace) -> Outcome:
     lines = [f"The model after stage {job.stages[-1]} is in {result['model']}"]
     if result["model_uri"]:
         lines.append(f"It is registered as {result['model_uri']}")
-    return Outcome(result, "\n".join(lines))
+    return Outcome(result, lines)
 
 
 def _training_job(args: argparse.Namespace, scratch: Path) -> "TrainingJob":

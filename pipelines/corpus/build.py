@@ -11,14 +11,14 @@ from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import FORMAT_VERSION
 from pipelines.cluster import Cluster
 from pipelines.corpus.sharding import PARTS, Group, Limits, Part, digest, shard_group
-from pipelines.corpus.shards import SPLITS, VALIDATION, Manifest
-from pipelines.corpus.splitting import choose_threshold, make_groups, varied
+from pipelines.corpus.shards import SPLITS, VALIDATION, CorpusManifest
+from pipelines.corpus.splitting import choose_threshold, make_groups, varied, visible_files
 from pipelines.scheduling import run_tasks
 
 _PART_FILE = re.compile(rf"{PARTS}/([0-9a-f]{{16}})\.json")
 
 
-def build_corpus(media: Location, corpus: Location, cluster: Cluster, limits: Limits) -> Manifest:
+def build_corpus(media: Location, corpus: Location, cluster: Cluster, limits: Limits) -> CorpusManifest:
     """Shard `media` into `corpus`. A rerun cuts only new files, and the groups that are unfinished or have changed."""
     sources = _list_sources(media, corpus)
     if limits.sources:
@@ -49,7 +49,7 @@ def build_corpus(media: Location, corpus: Location, cluster: Cluster, limits: Li
         parts = shard(choose_threshold(readable))  # One side had only unreadable files.
 
     by_split = {split: [part for part in parts.values() if part.split == split] for split in SPLITS}
-    manifest = Manifest(
+    manifest = CorpusManifest(
         fingerprint=digest([FORMAT_VERSION, limits.clip_rule, readable]),
         counts={split: _count(each) for split, each in by_split.items()},
         shards={split: dict(pair for part in each for pair in part.shards.items()) for split, each in by_split.items()},
@@ -66,11 +66,7 @@ def build_corpus(media: Location, corpus: Location, cluster: Cluster, limits: Li
 def _list_sources(media: Location, corpus: Location) -> list[Entry]:
     if media == corpus:
         raise InputError(f"The shards need a folder of their own, not the media's ({media}).")
-    return [
-        entry
-        for entry in media.files()
-        if "/." not in f"/{entry.name}" and not (media / entry.name).uri.startswith(f"{corpus}/")
-    ]
+    return [entry for entry in visible_files(media) if not (media / entry.name).uri.startswith(f"{corpus}/")]
 
 
 def _shard(group: Group, media: Location, corpus: Location) -> tuple[str, Part]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flowmark.errors import InputError
+from flowmark.storage.files import sha256_of
 from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import FORMAT_VERSION, SCHEMA, Clip, cut
 
@@ -110,8 +111,7 @@ def _rows(name: str, media: Location, limits: Limits, part: Part) -> Iterator[pa
         except (InputError, av.FFmpegError) as error:
             part.skipped[name] = str(error).replace(str(path), name)
             return
-        with path.open("rb") as content:
-            part.sha256[name] = hashlib.file_digest(content, "sha256").hexdigest()
+        part.sha256[name] = sha256_of(path)
         spool.seek(0)
         for row in pa.ipc.open_stream(spool):
             if row["frames"][0].as_py() == 1:

@@ -21,7 +21,7 @@ _REMEDY = "Make the shards again with `flowmark corpus`."
 
 
 @dataclass(frozen=True)
-class Manifest:
+class CorpusManifest:
     fingerprint: str
     counts: dict[str, dict[str, int]]  # By split: sources, clips and stills.
     shards: dict[str, dict[str, int]]  # By split: the rows in each file.
@@ -29,7 +29,7 @@ class Manifest:
     skipped: dict[str, str]  # The reason for each file.
 
     @classmethod
-    def read(cls, corpus: Location) -> "Manifest":
+    def read(cls, corpus: Location) -> "CorpusManifest":
         fields = (corpus / MANIFEST).read_json()
         version = fields.pop("shard_format", None)
         if version != FORMAT_VERSION:
@@ -63,7 +63,7 @@ def is_sharded(corpus: Location) -> bool:
     return isinstance(fields, dict) and "shard_format" in fields
 
 
-class Rows:
+class ShardReader:
     """The compressed rows of one split, by number. Each is its own Parquet row group, so any order is cheap."""
 
     def __init__(self, corpus: Location, shards: dict[str, int]) -> None:

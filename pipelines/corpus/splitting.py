@@ -6,12 +6,16 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePosixPath
 
-from flowmark.storage.location import Entry
+from flowmark.storage.location import Entry, Location
 from pipelines.corpus.sharding import Group, Limits, Part
 from pipelines.corpus.shards import SPLITS, TRAIN, VALIDATION
 
 VALIDATION_SHARE = 0.1
 GROUP_BYTES = 16 * 2**20
+
+
+def visible_files(media: Location) -> list[Entry]:
+    return [entry for entry in media.files() if "/." not in f"/{entry.name}"]
 
 
 def _lot(name: str) -> float:

@@ -13,7 +13,7 @@ import ray.data
 from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import stack
 from flowmark.training.samples import Sample, make_sample
-from pipelines.corpus.shards import Rows
+from pipelines.corpus.shards import ShardReader
 from pipelines.ray_internals import keep_queue_short
 from pipelines.training.coordinator import DATA_WORKER, EMBEDDER, announce, on_this_node
 from pipelines.training.resources import Resources
@@ -65,7 +65,7 @@ def start_embedder(recipe: Recipe, resources: Resources, coordinator: Any) -> No
 class DataWorker:
     """Rows are drawn at random while still compressed, so shuffling needs no buffer."""
 
-    def __init__(self, rows: Rows, recipe: Recipe, stage: Stage, coordinator: Any, blocks_per_task: int) -> None:
+    def __init__(self, rows: ShardReader, recipe: Recipe, stage: Stage, coordinator: Any, blocks_per_task: int) -> None:
         announce(coordinator, DATA_WORKER)
         self._rows, self._recipe, self._stage = rows, recipe, stage
         self._coordinator, self._blocks_per_task = coordinator, blocks_per_task
@@ -99,7 +99,9 @@ class DataWorker:
         return (transcode(clip, sample, self._stage, rng) for clip, sample in marked)
 
 
-def sample_stream(rows: Rows, recipe: Recipe, stage: Stage, resources: Resources, coordinator: Any) -> ray.data.Dataset:
+def sample_stream(
+    rows: ShardReader, recipe: Recipe, stage: Stage, resources: Resources, coordinator: Any
+) -> ray.data.Dataset:
     tasks = max(TASKS, 8 * resources.data_workers)
     supply = SUPPLY_OVER_DEMAND * stage.steps * stage.batch_size * resources.workers
     blocks_per_task = max(64, math.ceil(supply / _samples_per_block(stage) / tasks))

@@ -109,8 +109,7 @@ def _read(place: Location) -> Finished | None:
 def folder_fingerprint(checkpoint: Location) -> str:
     sha256 = hashlib.sha256()
     for entry in checkpoint.files():
-        with (checkpoint / entry.name).fetched() as path:
-            sha256.update(path.read_bytes())
+        sha256.update((checkpoint / entry.name).read_bytes())
     return sha256.hexdigest()
 
 

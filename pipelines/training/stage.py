@@ -19,7 +19,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from flowmark.errors import FlowMarkError, TrainingError
 from pipelines import telemetry
 from pipelines.cluster import Cluster
-from pipelines.corpus.shards import Rows
+from pipelines.corpus.shards import ShardReader
 from pipelines.ray_internals import one_machine_torch_config
 from pipelines.scheduling import PATIENCE_SECONDS, describe_wait, note
 from pipelines.training.coordinator import (
@@ -46,8 +46,8 @@ class RunContext:
     run: Run
     cluster: Cluster
     resources: dict[int, Resources]  # By stage.
-    train_rows: Rows
-    validation_rows: Rows
+    train_rows: ShardReader
+    validation_rows: ShardReader
 
 
 def train_stage(context: RunContext, attempt: Attempt, on_report: Callable[[StepReport], None]) -> Finished:

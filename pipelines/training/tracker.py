@@ -9,7 +9,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag
 from flowmark.storage.location import Location
 from pipelines import registry
 from pipelines.corpus.sharding import digest
-from pipelines.corpus.shards import Manifest
+from pipelines.corpus.shards import CorpusManifest
 from pipelines.tracking import Experiment, code_tags
 from pipelines.training.coordinator import StepReport
 from pipelines.training.runs import Attempt, Run
@@ -20,7 +20,7 @@ PARENT = "parent"
 class Tracker(Experiment):
     """A training run: one MLflow run, with a child for each stage."""
 
-    def __init__(self, run: Run, shards: Location, manifest: Manifest) -> None:
+    def __init__(self, run: Run, shards: Location, manifest: CorpusManifest) -> None:
         super().__init__()
         self._run = run
         self._tags = {"recipe": run.recipe.name, "corpus": shards.uri, "corpus_fingerprint": run.corpus_fingerprint}

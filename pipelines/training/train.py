@@ -1,6 +1,7 @@
 """`flowmark train`: the stages in order, each skipped, resumed or begun, then the model in the registry."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from flowmark.errors import InputError
@@ -8,7 +9,7 @@ from flowmark.storage.location import Location
 from pipelines.cluster import Cluster
 from pipelines.corpus.build import build_corpus
 from pipelines.corpus.sharding import Limits, digest
-from pipelines.corpus.shards import TRAIN, VALIDATION, Manifest, Rows, is_sharded
+from pipelines.corpus.shards import TRAIN, VALIDATION, CorpusManifest, ShardReader, is_sharded
 from pipelines.scheduling import note, usable_device
 from pipelines.training.coordinator import StepReport
 from pipelines.training.job import FirstWeights, TrainingJob
@@ -23,7 +24,7 @@ SMOKE_LIMITS = Limits(sources=12, clips_per_source=2, from_start=True)
 def train(job: TrainingJob, cluster: Cluster) -> dict[str, Any]:
     resources = _plan(job, cluster)
     shards, manifest = _shards(job, cluster)
-    train_rows, validation_rows = (Rows(shards, manifest.shards[split]) for split in (TRAIN, VALIDATION))
+    train_rows, validation_rows = (ShardReader(shards, manifest.shards[split]) for split in (TRAIN, VALIDATION))
     if not validation_rows:
         note("The corpus has one source, so validation uses the training rows.")
     run = Run(job.name, job.storage / job.name, job.recipe, manifest.fingerprint)
@@ -76,16 +77,15 @@ def _reachable(init: FirstWeights, storage: Location) -> Location:
     copy = storage / ".models" / folder_fingerprint(init.folder)[:16]
     for entry in init.folder.files():
         if not (copy / entry.name).is_file():
-            with (init.folder / entry.name).fetched() as path:
-                (copy / entry.name).upload(path)
+            (copy / entry.name).upload(Path(init.folder.path, entry.name))
     return copy
 
 
-def _shards(job: TrainingJob, cluster: Cluster) -> tuple[Location, Manifest]:
+def _shards(job: TrainingJob, cluster: Cluster) -> tuple[Location, CorpusManifest]:
     if is_sharded(job.corpus):
         if job.clips_per_source is not None:
             raise InputError(f"{job.corpus} is cut already. Give --clips-per-source to `flowmark corpus`.")
-        manifest = Manifest.read(job.corpus)
+        manifest = CorpusManifest.read(job.corpus)
         manifest.check_files(job.corpus)
         return job.corpus, manifest
     is_smoke = job.recipe.name == "smoke" and job.clips_per_source is None

@@ -23,7 +23,7 @@ from flowmark.training.recipe import Recipe, Stage
 from flowmark.training.replay import replay, stack
 from flowmark.training.samples import Sample, make_sample
 from flowmark.training.trainer import Trainer
-from pipelines.corpus.shards import Rows
+from pipelines.corpus.shards import ShardReader
 from pipelines.training.coordinator import Snapshot, StepReport
 from pipelines.training.feed import SampleReader, start_embedder
 from pipelines.training.resources import Resources
@@ -39,7 +39,7 @@ class TrainingLoop:
         stage: Stage,
         resources: Resources,
         previous: Location | None,
-        validation_rows: Rows,
+        validation_rows: ShardReader,
         coordinator: Any,
     ) -> None:
         self._recipe, self._stage, self._validation_rows = recipe, stage, validation_rows

@@ -13,9 +13,9 @@ from flowmark.media.picture import Picture
 from flowmark.storage.location import Location
 from pipelines import registry
 from pipelines.cli import main
-from pipelines.corpus.sharding import Group, shard_group
-from pipelines.corpus.shards import TRAIN, Manifest
-from pipelines.studies import Files, StudyJob, choose
+from pipelines.corpus.sharding import Group, Limits, shard_group
+from pipelines.corpus.shards import TRAIN, CorpusManifest
+from pipelines.studies import ReadableFiles, StudyJob, choose
 from tests.footage import frames_of, write_video
 from tests.test_commands import HEAVY, imported_by
 
@@ -42,7 +42,7 @@ def stills(sample_clip, tmp_path_factory):
 
 def chosen(name, media, **options):
     with ExitStack() as downloads:
-        return choose(StudyJob(name, Location.parse(media), Budget(), **options), Files(downloads, 2))
+        return choose(StudyJob(name, Location.parse(media), Budget(), **options), ReadableFiles(downloads, 2))
 
 
 def test_a_study_prints_its_rows_and_keeps_a_table_and_a_plot(stills, tmp_path, capsys, monkeypatch):
@@ -77,9 +77,9 @@ def test_one_folder_is_split_so_that_nothing_measured_is_trained_on(stills):
 
 def test_shards_are_trained_on_unless_they_hold_a_measured_file(stills, tmp_path):
     media, shards = Location.parse(stills), Location.parse(tmp_path / "shards")
-    group = Group(TRAIN, media.files(), None)
+    group = Group(TRAIN, media.files(), Limits())
     part = shard_group(replace(group, sources=group.sources[1:2]), media, shards)
-    Manifest("", {}, {TRAIN: part.shards}, [], {}).write(shards)
+    CorpusManifest("", {}, {TRAIN: part.shards}, [], {}).write(shards)
     with pytest.raises(InputError, match=r"trains on 1\.png"):
         chosen("ablation", stills, corpus=shards)
     (tmp_path / "other").mkdir()

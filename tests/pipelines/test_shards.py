@@ -16,7 +16,7 @@ from flowmark.storage.location import Entry, Location
 from flowmark.training.clips import SCHEMA, cut
 from pipelines.corpus import sharding, shards
 from pipelines.corpus.sharding import Group, Limits, Part, shard_group
-from pipelines.corpus.shards import Manifest, Rows, is_sharded
+from pipelines.corpus.shards import CorpusManifest, ShardReader, is_sharded
 from pipelines.corpus.splitting import choose_threshold, make_groups, varied
 from tests.footage import scene, write_video
 
@@ -91,7 +91,7 @@ def test_unreadable_files_leave_a_reason_and_no_rows(media, tmp_path, monkeypatc
     table = pq.read_table([tmp_path / name for name in part.shards])
     assert set(table["source"].to_pylist()) == set(part.sha256) == {entry.name for entry in files} - set(part.skipped)
     order = [7, 0, 3, 3, 4, 1, 6, 2, 5]
-    assert list(Rows(corpus, part.shards).read(order)) == table["data"].take(order).to_pylist()
+    assert list(ShardReader(corpus, part.shards).read(order)) == table["data"].take(order).to_pylist()
 
 
 @given(st.sets(st.text(min_size=1), min_size=1, max_size=8))
@@ -135,7 +135,7 @@ def test_groups_keep_the_names_that_stored_shards_have():
 
 def test_a_failed_read_of_a_row_is_tried_again(tmp_path, monkeypatch):
     corpus = Location.parse(tmp_path / "shards")
-    rows = Rows(corpus, Manifest.read(Location.parse(GOLDEN)).shards["train"])
+    rows = ShardReader(corpus, CorpusManifest.read(Location.parse(GOLDEN)).shards["train"])
     pauses = []
     monkeypatch.setattr(shards.time, "sleep", pauses.append)
     with pytest.raises(FileNotFoundError):
@@ -152,11 +152,11 @@ def test_an_excerpt_finds_the_one_video_among_stills():
 
 def test_golden_shards_are_still_read():
     corpus = Location.parse(GOLDEN)
-    manifest = Manifest.read(corpus)
+    manifest = CorpusManifest.read(corpus)
     assert manifest.validation_sources == ["still.png"]
     assert all(pq.read_schema(GOLDEN / name).equals(SCHEMA, check_metadata=True) for name in manifest.shards["train"])
-    (clip,) = Rows(corpus, manifest.shards["train"]).spread(1)
-    (still,) = Rows(corpus, manifest.shards["validation"]).spread(1)
+    (clip,) = ShardReader(corpus, manifest.shards["train"]).spread(1)
+    (still,) = ShardReader(corpus, manifest.shards["validation"]).spread(1)
     # Frame n of the clip is flat grey at level 40 + 10 n.
     assert shown(io.BytesIO(clip)).mean(axis=(1, 2, 3)) == pytest.approx(range(40, 200, 10), abs=1.5)
     assert shown(io.BytesIO(still))[0, 0, 0].tolist() == [200, 100, 50]
@@ -164,17 +164,17 @@ def test_golden_shards_are_still_read():
 
 def test_other_formats_and_missing_shards_are_named(tmp_path):
     corpus = Location.parse(shutil.copytree(GOLDEN, tmp_path / "shards"))
-    manifest = Manifest.read(corpus)
+    manifest = CorpusManifest.read(corpus)
     (name,) = manifest.shards["train"]
     (corpus / name).write_json("not Parquet")
     with pytest.raises(InputError, match=f"{name} is damaged"):
-        list(Rows(corpus, {name: 1}).read([0]))
+        list(ShardReader(corpus, {name: 1}).read([0]))
     (corpus / name).delete()
     with pytest.raises(InputError, match=f"lacks 1 shard.*{name}"):
         manifest.check_files(corpus)
     (corpus / "manifest.json").write_json({"shard_format": 2})
     with pytest.raises(InputError, match="shard format 2; this release reads format 1"):
-        Manifest.read(corpus)
+        CorpusManifest.read(corpus)
 
 
 @pytest.mark.parametrize("content", ['{"files": []}', '["shard_format"]', "not JSON"])

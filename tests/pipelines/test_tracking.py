@@ -8,7 +8,7 @@ from flowmark.model.folder import SHIPPED
 from flowmark.storage.location import Location
 from flowmark.training.recipe import load_recipe
 from pipelines import tracking
-from pipelines.corpus.shards import Manifest
+from pipelines.corpus.shards import CorpusManifest
 from pipelines.training.coordinator import StepReport
 from pipelines.training.runs import Run
 from pipelines.training.tracker import Tracker
@@ -18,7 +18,7 @@ from tests.pipelines.test_runs import finish
 @pytest.mark.slow
 def test_a_stage_keeps_its_mlflow_run_and_a_version_names_its_parent_data_and_code(tmp_path, empty_registry):
     run = Run("trial", Location.parse(tmp_path / "trial"), load_recipe("smoke"), "corpus-a")
-    corpus = Location.parse("s3://videos/shards"), Manifest("corpus-a", {}, {}, [], {})
+    corpus = Location.parse("s3://videos/shards"), CorpusManifest("corpus-a", {}, {}, [], {})
     tracker, second = Tracker(run, *corpus), finish(run, 2, Location.parse(SHIPPED))
     run_id = tracker.child(second, "models:/flowmark/7")
     with pytest.raises(KeyboardInterrupt), tracker.running(run_id):

@@ -39,7 +39,11 @@ class Edit:
         return (self.end - self.start + self.removed - self.added) / (self.end - self.start)
 
 
-def name_edits(indices: np.ndarray, notes: FrameNotes, original_frames: int | None) -> list[Edit]:
+def name_edits(
+    indices: np.ndarray, notes: FrameNotes, original_frames: int | None, is_foreign: np.ndarray | None = None
+) -> list[Edit]:
+    """`is_foreign` marks frames known to be other footage. Other frames without an index may be the missing ones."""
+    is_foreign = np.zeros(len(indices), bool) if is_foreign is None else is_foreign & (indices == UNKNOWN)
     backbone = _backbone(indices)
     moved = indices != UNKNOWN
     moved[backbone] = False
@@ -57,9 +61,12 @@ def name_edits(indices: np.ndarray, notes: FrameNotes, original_frames: int | No
         frames = np.arange(before + 1, after)
         in_step = after - before == high - low
         edits += _moves(frames[moved[frames]], indices, repeated, in_step)
-        if not in_step and high > low:
+        foreign, unread = frames[is_foreign[frames]], frames[(indices[frames] == UNKNOWN) & ~is_foreign[frames]]
+        for run in np.split(foreign, np.flatnonzero(np.diff(foreign) > 1) + 1) if len(foreign) else ():
+            edits.append(Edit(FOREIGN_KIND, int(run[0]), int(run[-1]) + 1, added=len(run)))
+        if (len(foreign) or not in_step) and high > low:
             missing = high - low - 1 - int(np.diff(np.searchsorted(elsewhere, [low + 1, high]))[0])
-            edits += _count_change(frames[indices[frames] == UNKNOWN], missing, (before, after), low + 1, notes)
+            edits += _count_change(unread, missing, (before, after), low + 1, notes)
     return _merge_trains(_merge_frayed_cuts(sorted(edits, key=lambda edit: (edit.start, edit.end))))
 
 

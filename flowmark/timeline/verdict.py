@@ -1,7 +1,7 @@
 """The verdict. `edited` and `intact` each need positive evidence; everything else is `undetermined`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,11 +46,7 @@ def judge(
     indices = anchors.indices.copy()
     for splice in splices:
         indices[splice.start : splice.end] = UNKNOWN
-    edits = [edit for edit in name_edits(indices, notes, original_frames) if not _is_part_of(edit, splices)]
-    edits = sorted([*edits, *splices], key=lambda edit: (edit.start, edit.end))
-    explained = np.zeros(len(indices), bool)
-    for edit in edits:
-        explained[edit.start : edit.end] = True
+    edits, explained = _with_splices(name_edits(indices, notes, original_frames), splices, len(indices))
     confirmed = _confirmed(anchors.agreement, explained, INTACT_GRANULARITY)
     doubtful = ~confirmed & (anchors.agreement < _CONFIRMING_AGREEMENT)
     indices[doubtful & ~explained] = UNKNOWN
@@ -58,8 +54,41 @@ def judge(
 
     stretches = _stretches((indices == UNKNOWN) & ~explained, indices)
     granularity = next((n for n in _GRANULARITIES if _confirmed(anchors.agreement, explained, n).all()), None)
+    return _timeline(indices, edits, stretches, granularity)
+
+
+def timeline_of(indices: np.ndarray, edits: Sequence[Edit], splices: Sequence[Edit]) -> Timeline:
+    """For indices that are each beyond doubt."""
+    edits, explained = _with_splices(edits, splices, len(indices))
+    stretches = _stretches((indices == UNKNOWN) & ~explained, indices)
+    return _timeline(indices, edits, stretches, None if stretches else 1)
+
+
+def allowing_for_damage(timeline: Timeline, damaged: np.ndarray) -> Timeline:
+    """Frames that a decoder lost or guessed are no edit."""
+    edits, stretches = [], list(timeline.undetermined)
+    for edit in timeline.edits:
+        at_an_end = edit.kind in ("trim_start", "trim_end")
+        if edit.kind == "splice" or not (at_an_end or damaged[max(edit.start - 1, 0) : edit.end + 1].any()):
+            edits.append(edit)
+        elif edit.end > edit.start:
+            stretches.append(Stretch(edit.start, edit.end, False))
+    stretches.sort(key=lambda stretch: stretch.start)
+    return replace(timeline, verdict="edited" if edits else "undetermined", edits=edits, undetermined=stretches)
+
+
+def _timeline(indices: np.ndarray, edits: list[Edit], stretches: list[Stretch], granularity: int | None) -> Timeline:
     verdict = "edited" if edits else "undetermined" if stretches else "intact"
     return Timeline(verdict, [None if i == UNKNOWN else i for i in indices.tolist()], edits, stretches, granularity)
+
+
+def _with_splices(edits: Sequence[Edit], splices: Sequence[Edit], frames: int) -> tuple[list[Edit], np.ndarray]:
+    """All in order, and which frames they explain."""
+    edits = sorted([*(e for e in edits if not _is_part_of(e, splices)), *splices], key=lambda e: (e.start, e.end))
+    explained = np.zeros(frames, bool)
+    for edit in edits:
+        explained[edit.start : edit.end] = True
+    return edits, explained
 
 
 def _is_part_of(edit: Edit, splices: Sequence[Edit]) -> bool:

@@ -4,7 +4,7 @@ import mmap
 
 from flowmark.errors import FlowMarkError, InputError
 
-_SPARE_BYTES = 64 << 20
+_LEAST_SPARE_BYTES, _MOST_SPARE_BYTES = 64 << 20, 2 << 30
 _SPARE_BYTES_A_PIXEL = 32
 
 
@@ -34,8 +34,9 @@ def check_memory(work: str, pixels: int = 0) -> None:
     The error's own code does not tell. Codecs report a failed allocation as invalid data, and a damaged length field
     as lack of memory.
     """
+    spare = min(_LEAST_SPARE_BYTES + _SPARE_BYTES_A_PIXEL * pixels, _MOST_SPARE_BYTES)
     try:
-        mmap.mmap(-1, _SPARE_BYTES + _SPARE_BYTES_A_PIXEL * pixels, access=mmap.ACCESS_COPY).close()
+        mmap.mmap(-1, spare, access=mmap.ACCESS_COPY).close()
     except (OSError, MemoryError) as error:
         raise OutOfMemoryError(
             f"not enough memory to {work}; allow more, or use fewer threads with FLOWMARK_CODEC_THREADS=1"

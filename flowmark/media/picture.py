@@ -128,7 +128,7 @@ class Picture:
         return self.orientation.displayed(converted.to_ndarray()).copy()
 
     @property
-    def _layout(self) -> planes.Layout:
+    def _layout(self) -> planes.SampleLayout:
         return planes.layout_of(self.frame.format.name)
 
     def _levels(self) -> list[tuple[float, float]]:

@@ -21,7 +21,7 @@ ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.F
 
 
 @dataclass(frozen=True)
-class Layout:
+class SampleLayout:
     """What a pixel format can hold, whatever the order of its bytes."""
 
     family: str  # "yuv", "rgb" or "grey"
@@ -31,15 +31,15 @@ class Layout:
 
 
 @cache
-def layout_of(pixel_format: str) -> Layout:
+def layout_of(pixel_format: str) -> SampleLayout:
     described = av.VideoFormat(pixel_format, 64, 64)
     if described.has_palette:
-        return Layout("rgb", 8, False, (1, 1))
+        return SampleLayout("rgb", 8, False, (1, 1))
     alpha = len(described.components) in (2, 4)
     colours = len(described.components) - alpha
     family = "grey" if colours == 1 else "rgb" if described.is_rgb or pixel_format.startswith("xyz") else "yuv"
     bits = max(8, *(component.bits for component in described.components))
-    return Layout(family, bits, alpha, (64 // described.chroma_width(), 64 // described.chroma_height()))
+    return SampleLayout(family, bits, alpha, (64 // described.chroma_width(), 64 // described.chroma_height()))
 
 
 def is_full_range(frame: av.VideoFrame) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 from fractions import Fraction
+from functools import cache
 
 import av
 import cv2
@@ -11,6 +12,7 @@ from flowmark.media.reader import read_pictures
 from flowmark.media.rewrite import Encoding, rewrite
 
 RATE = 25
+SHORT_GOPS = {"g": "10", "sc_threshold": "0"}
 _OPTIONS = {
     "libvpx": {"auto-alt-ref": "0"},
     "libx265": {"x265-params": "log-level=none"},
@@ -26,9 +28,13 @@ def smooth_noise(height, width, sigma, seed=0):
     return noise / noise.std()
 
 
+@cache
+def _backdrop(width, height):
+    return (128 + 25 * smooth_noise(height, width, 4)).clip(0, 255).astype(np.uint8)
+
+
 def scene(width=96, height=64, number=0):
-    rgb = (128 + 25 * smooth_noise(height, width, 4)).clip(0, 255).astype(np.uint8)
-    return np.roll(rgb, 2 * number, axis=1)
+    return np.roll(_backdrop(width, height), 2 * number, axis=1)
 
 
 def residual(levels=2.0, sigma=12):

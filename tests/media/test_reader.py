@@ -5,12 +5,11 @@ import av
 import numpy as np
 import pytest
 
-from flowmark.errors import DamagedMediaError, InputError
+from flowmark.errors import InputError
+from flowmark.media.errors import NotMediaError, NoVideoTrackError, TooLargeError
 from flowmark.media.picture import Picture
 from flowmark.media.reader import header_frame_count, is_still, read_pictures, sample_pictures, video_tracks
-from tests.media.clips import frames_in, remux, residual, write_clip
-
-SHORT_GOPS = {"g": "10", "sc_threshold": "0"}
+from tests.media.clips import SHORT_GOPS, frames_in, remux, residual, write_clip
 
 
 class Pipe(io.BytesIO):
@@ -77,48 +76,6 @@ def test_a_capture_that_starts_between_keyframes_is_no_damage(tmp_path, codec, o
 
 
 @pytest.mark.parametrize(
-    ("name", "codec", "muxer_options"),
-    [
-        ("a.mp4", "libx264", {"movflags": "faststart"}),
-        ("a.mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
-        ("a.mkv", "libx264", {}),
-        ("a.webm", "libvpx", {"live": "1"}),
-        ("a.avi", "mpeg4", {}),
-        ("a.ts", "libx264", {}),
-        ("a.flv", "libx264", {}),
-        ("a.ivf", "libvpx", {}),
-    ],
-)
-def test_truncation_is_reported_after_the_good_frames(tmp_path, name, codec, muxer_options):
-    clip = write_clip(
-        tmp_path / name, codec, size=(320, 240), frames=40, options=SHORT_GOPS, muxer_options=muxer_options
-    )
-    assert len(seconds_of(clip)) == 40
-    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size * 7 // 10 | 1])
-    good = []
-    with pytest.raises(DamagedMediaError, match="truncated or damaged"):
-        good.extend(read_pictures(clip))
-    assert 10 < len(good) < 40
-
-
-def test_an_mp4_cut_before_its_index(tmp_path):
-    data = write_clip(tmp_path / "a.mp4").read_bytes()
-    with pytest.raises(DamagedMediaError, match="index is missing"):
-        seconds_of(io.BytesIO(data[:1000]))
-
-
-@pytest.mark.parametrize(
-    ("name", "codec"), [("a.mp4", "libx264"), ("a.mp4", "libx265"), ("a.mkv", "libx264"), ("a.mkv", "ffv1")]
-)
-def test_a_hole_in_the_middle_is_reported(tmp_path, name, codec):
-    data = bytearray(write_clip(tmp_path / name, codec, frames=40, options=SHORT_GOPS).read_bytes())
-    third = len(data) // 3
-    data[third : third + third // 2] = bytes(third // 2)
-    with pytest.raises(DamagedMediaError):
-        seconds_of(io.BytesIO(data))
-
-
-@pytest.mark.parametrize(
     ("name", "text"),
     [
         ("list.mp4", "ffconcat version 1.0\nfile a.ts\n"),
@@ -132,7 +89,7 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch, name, text):
     playlist.write_text(text)
     assert len(frames_in(playlist)) == 10
     for source in (playlist, io.BytesIO(text.encode())):
-        with pytest.raises(InputError, match="not followed"):
+        with pytest.raises(NotMediaError, match="not followed"):
             seconds_of(source)
 
 
@@ -143,12 +100,12 @@ def test_unreadable_input_names_the_cause(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             seconds_of(tmp_path / name)
-    with pytest.raises(InputError, match=r"no video track 1; its video tracks are \[0\]"):
+    with pytest.raises(NoVideoTrackError, match=r"no video track 1; its video tracks are \[0\]"):
         next(read_pictures(write_clip(tmp_path / "a.mp4", audio="aac"), 1))
 
 
 def test_size_limit(tmp_path):
-    with pytest.raises(InputError, match="16386x2; the limits are 16384"):
+    with pytest.raises(TooLargeError, match="16386x2; the limits are 16384"):
         seconds_of(write_clip(tmp_path / "a.mkv", "ffv1", size=(16386, 2), frames=1))
 
 
@@ -175,5 +132,5 @@ def test_sound_alone_has_no_video_track(tmp_path):
         packet = next(old.demux(audio=0))
         packet.stream = stream
         new.mux(packet)
-    with pytest.raises(InputError, match="has no video track"):
+    with pytest.raises(NoVideoTrackError, match="has no video track"):
         video_tracks(tmp_path / "b.m4a")

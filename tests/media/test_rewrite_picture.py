@@ -11,11 +11,16 @@ from flowmark.errors import InputError
 from flowmark.media import planes
 from flowmark.media.orientation import display_matrix
 from flowmark.media.reader import read_pictures, sample_pictures
+from flowmark.media.writing.encoders import ENCODERS, Encoding
 from tests.media.clips import copy, frames_in, mark, packet_for, remux, residual, times_in, write_clip
 
 HDR10 = {"color_primaries": 9, "color_trc": 16, "colorspace": 9}
 MASTERING = "master-display=G(13250,34500)B(7500,3000)R(34000,16000)WP(15635,16450)L(10000000,50):max-cll=1000,400"
 CAPTION = b"\xfc\xc8\xe9"
+
+
+def keyframes_in(path):
+    return [number for number, frame in enumerate(frames_in(path)) if frame.key_frame]
 
 
 def samples_in(path):
@@ -175,6 +180,24 @@ def test_matroska_states_the_pixel_aspect(tmp_path, encoder, suffix, ratio):
     with av.open(tmp_path / f"c{suffix}", options={"err_detect": "crccheck+explode"}) as container:
         assert (container.streams[0].sample_aspect_ratio, len(list(container.decode(video=0)))) == (ratio, 10)
         assert "Main" in container.streams[0].metadata.values()
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "vp8", "vp9", "av1", "mpeg2video", "mpeg4"])
+def test_keyframes_stay_where_the_source_has_them(tmp_path, codec):
+    parts = [write_clip(tmp_path / "a.h264", frames=frames).read_bytes() for frames in (7, 1, 22, 40)]
+    (tmp_path / "a.h264").write_bytes(b"".join(parts))
+    copy(tmp_path / "a.h264", tmp_path / "b.mkv", codec=codec, preset="superfast")
+    assert keyframes_in(tmp_path / "b.mkv") == [0, 7, 8, 30]
+
+
+def test_a_mastering_codec_does_not_make_every_frame_a_keyframe(tmp_path):
+    copy(write_clip(tmp_path / "a.mkv", "ffv1", options={"g": "1"}), tmp_path / "b.mp4", codec="h264")
+    assert keyframes_in(tmp_path / "b.mp4") == [0]
+
+
+def test_a_lower_crf_means_higher_quality_for_amf_too():
+    levels = [Encoding(crf=crf).options(ENCODERS["h264_amf"], {})["qvbr_quality_level"] for crf in (1, 18, 51)]
+    assert levels == ["51", "34", "1"]
 
 
 def test_hevc_is_tagged_for_apple_players(tmp_path):

@@ -203,6 +203,7 @@ def test_lost_tags_are_named(tmp_path):
     assert copy(source, tmp_path / "b.ts").not_carried == ["tag PROJECT"]
 
 
+@pytest.mark.slow
 def test_real_awkward_files(shared, tmp_path):
     slow = ("resolution_change.ivf", "variable_frame_rate.mp4", "no_duration_browser_recording.webm")
     for source in (shared / "awkward").iterdir():

@@ -1,4 +1,4 @@
-"""Carrying over the MP4 and QuickTime boxes that FFmpeg's muxer drops or paraphrases.
+"""Naming the boxes of MP4 and QuickTime files, and carrying over those that FFmpeg's muxer drops or paraphrases.
 
 They are tags of every vendor, cover art, the descriptions of timed-metadata tracks, and some HDR and 360-degree data.
 The muxer is made to leave room in the `moov` box, which is then replaced in place, so that no media offset moves.
@@ -13,12 +13,35 @@ from typing import BinaryIO
 Box = tuple[bytes, bytes]  # Type and content.
 
 _USER_DATA = (b"udta", b"meta", b"uuid")
-_PICTURE_DATA = (b"amve", b"mdcv", b"clli", b"st3d", b"sv3d", b"gama")
+_TRACK_DATA = (*_USER_DATA, b"tapt", b"tgas", b"txas", b"load")
+_PICTURE_DATA = (b"amve", b"mdcv", b"clli", b"st3d", b"sv3d", b"gama", b"clap")
 _DOLBY_VISION = (b"dvcC", b"dvvC", b"dvwC")
 _XMP_UUID = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 _SAMPLE_DESCRIPTIONS = (b"mdia", b"minf", b"stbl", b"stsd")
 _DATA_REFERENCES = (b"mdia", b"minf", b"dinf", b"dref")
 _DESCRIPTIONS_HEADER, _VISUAL_HEADER = 8, 78
+_SOUND_HEADERS = {b"\0\1": 44, b"\0\2": 64}  # By QuickTime's version. Otherwise 28.
+
+_PARENTS = frozenset(b"moov trak mdia minf stbl tref udta meta ilst".split())
+_UUIDS = {_XMP_UUID: "XMP", bytes.fromhex("d8fec3d61b0e483c92975828877ec481"): "C2PA content credentials"}
+_HEADERS_AND_INDEXES = (
+    "ftyp styp mdat free skip wide pdin moof mfra sidx ssix mvex iods mvhd tkhd edts mdhd hdlr vmhd smhd nmhd sthd "
+    "gmhd dinf stts ctts cslg stss stps sdtp stsc stsz stz2 stco co64 sgpd sbgp keys tapt tgas load "
+)
+_CODEC_SETTINGS = (
+    "avcC hvcC lhvC av1C vpcC vvcC esds d263 dvc1 glbl btrt ACLR APRG ARES wave chan chnl pcmC srat dOps dac3 dec3 "
+    "dfLa alac damr ddts dmlp "
+)
+# FFmpeg turns these into properties of a frame, chapters or tags, which are compared as such.
+_TRANSLATED = (
+    "colr pasp fiel clap mdcv clli amve SmDm CoLL st3d sv3d dvcC dvvC dvwC chap chpl tmcd kind name ---- aART akID "
+    "apID catg cpil covr cprt desc disk egid FIRM gnre hdvd HMMT keyw ldes loci manu modl pcst pgap purd rtng soaa "
+    "soal soar soco sonm sosn stik trkn tven tves tvnn tvsh tvsn ©ART ©PRD ©alb ©aut ©chp ©cmt ©com ©cpy ©day ©dir "
+    "©dis ©ed1 ©enc ©fmt ©gen ©grp ©hst ©inf ©lyr ©mak ©mod ©nam ©ope ©prd ©prf ©req ©src ©st3 ©swr ©too ©trk ©url "
+    "©wrn ©wrt ©xyz"
+)
+_UNLISTED = frozenset((_HEADERS_AND_INDEXES + _CODEC_SETTINGS + _TRANSLATED).encode("latin-1").split())
+_DEEPEST = 8
 
 
 @dataclass(frozen=True)
@@ -41,10 +64,15 @@ class Movie:
                     xmp.append((kind, _XMP_UUID + file.read(length - 16)))
         return cls(moov, xmp, [kind for kind in order if kind in (b"moov", b"mdat")][:1] == [b"moov"])
 
+    def chapter_tracks(self) -> set[int]:
+        """The IDs of the tracks that hold chapter titles."""
+        lists = (_find(track, b"tref", b"chap") for track in _tracks(self.moov).values())
+        return {int.from_bytes(ids[at : at + 4]) for ids in lists for at in range(0, len(ids), 4)}
+
     def room_needed(self) -> int:
         """No less than `graft` can add to the `moov` box."""
         tracks = _tracks(self.moov).values()
-        carried = [_join(_only(boxes, (*_USER_DATA, b"tref"))) for boxes in (self.moov, *tracks)]
+        carried = [join_boxes(_only(boxes, (*_TRACK_DATA, b"tref"))) for boxes in (self.moov, *tracks)]
         carried += [_find(track, *_SAMPLE_DESCRIPTIONS) + _find(track, b"mdia", b"hdlr") for track in tracks]
         return sum(len(each) + 64 for each in carried)
 
@@ -65,29 +93,65 @@ class Movie:
                 kinds = _PICTURE_DATA + (_DOLBY_VISION if number in dolby_vision_tracks else ())
                 descriptions = _find(original, *_SAMPLE_DESCRIPTIONS)
                 track = _edit(track, _SAMPLE_DESCRIPTIONS, lambda ours: _with_picture_data(ours, descriptions, kinds))
-            return _take(track, original, _USER_DATA)
+            return _take(track, original, _TRACK_DATA)
 
         with path.open("rb+") as file:
             start, length = next((start, length) for kind, start, length in _walk(file) if kind == b"moov")
-            written = [(kind, grafted(box) if kind == b"trak" else box) for kind, box in _split(file.read(length))]
-            moov = _with_chapter_list(_take(_join(written), self.moov, _USER_DATA), _join(written))
+            written = [(kind, grafted(box) if kind == b"trak" else box) for kind, box in split_boxes(file.read(length))]
+            moov = _with_chapter_list(_take(join_boxes(written), self.moov, _USER_DATA), join_boxes(written))
             file.seek(start)
-            file.write(_join([(b"moov", moov), (b"free", bytes(length - len(moov) - 8))]))
+            file.write(join_boxes([(b"moov", moov), (b"free", bytes(length - len(moov) - 8))]))
             file.seek(0, io.SEEK_END)
-            file.write(_join(self.xmp))
+            file.write(join_boxes(self.xmp))
 
 
 def refers_elsewhere(file: BinaryIO) -> bool:
     """Whether a track's media lies in another file, as in a reference movie. The demuxer leaves such a track empty."""
     moov = next((file.read(length) for kind, _, length in _walk(file) if kind == b"moov"), b"")
     for track in _tracks(moov).values():
-        descriptions = _split(_find(track, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:])
+        descriptions = split_boxes(_find(track, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:])
         used = {int.from_bytes(description[6:8]) for _, description in descriptions}
-        for number, (_, reference) in enumerate(_split(_find(track, *_DATA_REFERENCES)[_DESCRIPTIONS_HEADER:]), 1):
+        for number, (_, reference) in enumerate(split_boxes(_find(track, *_DATA_REFERENCES)[_DESCRIPTIONS_HEADER:]), 1):
             self_contained, location = int.from_bytes(reference[:4]) & 1, reference[4:].strip(b"\0")
             if number in used and location and not self_contained:
                 return True
     return False
+
+
+def parts(file: BinaryIO) -> list[str]:
+    """Names for the boxes that hold something of their own, and for anything after the last box."""
+    names, end = [], 0
+    for kind, _, length in _walk(file):
+        if not _is_type(kind):
+            break
+        end = file.tell() + length
+        names += _names([(kind, file.read(length if kind in _PARENTS else min(length, 16)))], "")
+    file.seek(end)
+    if len(file.read(4096).strip(b"\0")) >= 8:  # Less is padding.
+        names.append(f"{file.seek(0, io.SEEK_END) - end:,} bytes after the last box")
+    return names
+
+
+def _names(boxes: list[Box], path: str) -> Iterator[str]:
+    for kind, content in boxes:
+        if kind in _UNLISTED or not _is_type(kind):  # QuickTime's tags have numbers for types.
+            continue
+        name = path + kind.decode("latin-1").strip()
+        if kind == b"uuid":
+            yield _UUIDS.get(content[:16], f"box {name} {content[:16].hex()}")
+        elif kind in _PARENTS and path.count("/") < _DEEPEST:
+            has_version = kind == b"meta" and content[4:8] != b"hdlr"
+            yield from _names(split_boxes(content[4 * has_version :]), f"{name}/")
+        elif kind != b"stsd":
+            yield f"box {name}"
+        if kind == b"trak" and _handler(content) in (b"vide", b"soun"):
+            for _, entry in split_boxes(_find(content, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:]):
+                header = _VISUAL_HEADER if _handler(content) == b"vide" else _SOUND_HEADERS.get(entry[8:10], 28)
+                yield from _names(split_boxes(entry[header:]), f"{name}/mdia/minf/stbl/stsd/")
+
+
+def _is_type(kind: bytes) -> bool:
+    return kind.decode("latin-1").isprintable()
 
 
 def _walk(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
@@ -104,17 +168,17 @@ def _walk(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
         start += size
 
 
-def _split(data: bytes) -> list[Box]:
+def split_boxes(data: bytes) -> list[Box]:
     file = io.BytesIO(data)
     return [(kind, file.read(length)) for kind, _, length in _walk(file)]
 
 
-def _join(boxes: list[Box]) -> bytes:
+def join_boxes(boxes: list[Box]) -> bytes:
     return b"".join((len(content) + 8).to_bytes(4) + kind + content for kind, content in boxes)
 
 
 def _only(data: bytes, kinds: tuple[bytes, ...]) -> list[Box]:
-    return [box for box in _split(data) if box[0] in kinds]
+    return [box for box in split_boxes(data) if box[0] in kinds]
 
 
 def _find(data: bytes, *path: bytes) -> bytes:
@@ -126,12 +190,14 @@ def _find(data: bytes, *path: bytes) -> bytes:
 def _edit(data: bytes, path: tuple[bytes, ...], change: Callable[[bytes], bytes]) -> bytes:
     if not path:
         return change(data)
-    return _join([(kind, _edit(box, path[1:], change) if kind == path[0] else box) for kind, box in _split(data)])
+    return join_boxes(
+        [(kind, _edit(box, path[1:], change) if kind == path[0] else box) for kind, box in split_boxes(data)]
+    )
 
 
 def _take(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:
     """Our boxes, with theirs in place of those of these types."""
-    return _join([box for box in _split(ours) if box[0] not in kinds] + _only(theirs, kinds))
+    return join_boxes([box for box in split_boxes(ours) if box[0] not in kinds] + _only(theirs, kinds))
 
 
 def _with_chapter_list(moov: bytes, written: bytes) -> bytes:
@@ -139,7 +205,7 @@ def _with_chapter_list(moov: bytes, written: bytes) -> bytes:
     written_tags, tags = _find(written, b"udta"), _find(moov, b"udta")
     if not _find(written_tags, b"chpl"):
         return moov
-    return _take(moov, _join([(b"udta", _take(tags, written_tags, (b"chpl",)))]), (b"udta",))
+    return _take(moov, join_boxes([(b"udta", _take(tags, written_tags, (b"chpl",)))]), (b"udta",))
 
 
 def _tracks(moov: bytes) -> dict[int, bytes]:
@@ -156,10 +222,12 @@ def _handler(track: bytes) -> bytes:
 
 
 def _with_picture_data(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:
-    original = b"".join(entry[_VISUAL_HEADER:] for _, entry in _split(theirs[_DESCRIPTIONS_HEADER:])[:1])
-    (codec, entry), *later = _split(ours[_DESCRIPTIONS_HEADER:])
-    present = _split(entry[_VISUAL_HEADER:])
+    original = b"".join(entry[_VISUAL_HEADER:] for _, entry in split_boxes(theirs[_DESCRIPTIONS_HEADER:])[:1])
+    (codec, entry), *later = split_boxes(ours[_DESCRIPTIONS_HEADER:])
+    present = split_boxes(entry[_VISUAL_HEADER:])
     missing = [box for box in _only(original, kinds) if box[0] not in dict(present)]
     if not missing:
         return ours
-    return ours[:_DESCRIPTIONS_HEADER] + _join([(codec, entry[:_VISUAL_HEADER] + _join(present + missing)), *later])
+    return ours[:_DESCRIPTIONS_HEADER] + join_boxes(
+        [(codec, entry[:_VISUAL_HEADER] + join_boxes(present + missing)), *later]
+    )

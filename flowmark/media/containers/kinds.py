@@ -89,6 +89,7 @@ CONTAINERS = {
         replace(_M2TS, suffix=".mts"),
         _MPG,
         replace(_MPG, suffix=".mpeg"),
+        replace(_MPG, suffix=".vob", muxer="dvd", encoders=("mpeg2video",)),
         ContainerKind(".avi", "avi", "avi", ("libx264", "libx264rgb", "ffv1")),
         ContainerKind(".mxf", "mxf", "mxf", ("libx264", "ffv1")),
         ContainerKind(".flv", "flv", "flv", ("libx264",), _UNEVEN),

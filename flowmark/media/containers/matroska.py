@@ -1,8 +1,9 @@
-"""Stating a track's display shape in a finished Matroska file, which PyAV cannot ask the muxer to do.
+"""Checking and naming the elements of a Matroska file, and stating a display shape, which PyAV cannot ask for.
 
-The muxer is given a padded track name, and the track is then replaced in place, so that no offset moves.
+For that the muxer is given a padded track name, and the track is then replaced in place, so that no offset moves.
 """
 
+import io
 import zlib
 from collections.abc import Iterator
 from fractions import Fraction
@@ -10,15 +11,76 @@ from pathlib import Path
 from typing import BinaryIO
 
 NAME_PADDING = " " * 128
-SEGMENT, CLUSTER = 0x18538067, 0x1F43B675
 
+_SEGMENT, _CLUSTER, _CHAPTER = 0x18538067, 0x1F43B675, 0xB6
 _TRACKS, _TRACK, _NAME, _VIDEO, _VOID, _CRC = 0x1654AE6B, 0xAE, 0x536E, 0xE0, 0xEC, 0xBF
 _WIDTH, _HEIGHT, _DISPLAY_WIDTH, _DISPLAY_HEIGHT, _DISPLAY_UNIT = 0xB0, 0xBA, 0x54B0, 0x54BA, 0x54B2
 _CROP_BOTTOM, _CROP_TOP, _CROP_LEFT, _CROP_RIGHT = 0x54AA, 0x54BB, 0x54CC, 0x54DD
-_LONGEST_HEADER = 12
+_BLOCK_GROUP, _BLOCKS = 0xA0, (0xA1, 0xA3)
+_LONGEST_HEADER, _DEEPEST = 12, 16
+
+# Segment information, tracks, chapters with their editions, and tags.
+_PARENTS = (0x1549A966, _TRACKS, _TRACK, _VIDEO, 0x1043A770, 0x45B9, _CHAPTER, 0x1254C367, 0x7373, 0x67C8)
+_INDEXES_AND_SETTINGS = (
+    "114D9B74 1C53BB6B 1F43B675 EC BF E7 A7 AB A0 A3 73A4 7384 2AD7B1 4489 4D80 5741 D7 73C5 83 B9 9C 6DE7 6DF8 23E383 "
+    "234E7A 23314F 55EE 41E4 AA 6D80 86 63A2 258688 56AA 56BB 2383E3 2EB524 45BC 45DB 73C4 4598 5654 "
+)
+# FFmpeg turns these into properties of a frame, flags, chapters or tags, which are compared as such.
+_TRANSLATED = (
+    "1941A469 4461 7BA9 88 55AA 55AB 55AC 55AD 55AE 55AF 536E 22B59C 22B59D E1 9A 9D 53B8 53C0 B0 BA 54B0 54BA 54B2 "
+    "54B3 55B0 7670 91 92 80 63C0 45A3 447A 447B 4484 44B4 4487"
+)
+_UNLISTED = frozenset(int(element, 16) for element in (_INDEXES_AND_SETTINGS + _TRANSLATED).split())
+_NAMES = {
+    0x3CB923: "the link to the previous file",
+    0x3EB923: "the link to the next file",
+    0x6E67: "chapters that play from other files",
+    0x45DD: "the playing order of chapters",
+    0x98: "the hiding of chapters",
+    0x4485: "binary tags",
+    **dict.fromkeys((_CROP_BOTTOM, _CROP_TOP, _CROP_LEFT, _CROP_RIGHT), "cropping"),
+}
 
 
-def header_at(file: BinaryIO, position: int) -> tuple[int, int, int] | None:
+def fault(file: BinaryIO) -> str | None:
+    """Step over every element down to the blocks: the demuxer would skip to the next cluster at a broken one."""
+    position = 0
+    end = size = file.seek(0, io.SEEK_END)
+    while position < end:
+        broken = f"its structure is broken at byte {position:,}"
+        if not (header := _header_at(file, position)):
+            return broken
+        element, header_length, length = header
+        position += header_length
+        if position + length > size:
+            return f"it ends after {size:,} bytes, but describes at least {position + length:,}"
+        if position + length > end or (element in _BLOCKS and _read(file, (position, position + 1)) == b"\0"):
+            return broken
+        if element == _SEGMENT and length:
+            end = position + length
+        elif element not in (_SEGMENT, _CLUSTER, _BLOCK_GROUP):
+            position += length
+    return None
+
+
+def parts(file: BinaryIO) -> list[str]:
+    """Names for the elements that hold something of their own."""
+    size = file.seek(0, io.SEEK_END)
+    start, end = next(span for element, span in _walk(file, (0, size)) if element == _SEGMENT)
+    return list(_names(file, (start, end if end > start else size), _SEGMENT))
+
+
+def _names(file: BinaryIO, span: tuple[int, int], parent: int, depth: int = 0) -> Iterator[str]:
+    for element, (start, end) in _walk(file, span):
+        if element == parent == _CHAPTER:
+            yield "nested chapters"
+        elif element in _PARENTS and depth < _DEEPEST:
+            yield from _names(file, (start, end), element, depth + 1)
+        elif element not in _UNLISTED and _read(file, (start, min(end, start + 16))).strip(b"\0"):  # Zero is "off".
+            yield _NAMES.get(element, f"Matroska element {element:#x}")
+
+
+def _header_at(file: BinaryIO, position: int) -> tuple[int, int, int] | None:
     """An element's ID, header length and content length (0 if it is left open), or None if it is no element."""
     file.seek(position)
     data = file.read(_LONGEST_HEADER).ljust(_LONGEST_HEADER, b"\xff")
@@ -35,7 +97,7 @@ def set_pixel_aspects(path: Path, pixel_aspects: list[Fraction]) -> None:
     """One ratio for each video track. A track whose ratio is not 1 needs a name that ends in NAME_PADDING."""
     ratios = iter(pixel_aspects)
     with path.open("rb+") as file:
-        segment = _children(file, (0, path.stat().st_size))[SEGMENT]
+        segment = _children(file, (0, path.stat().st_size))[_SEGMENT]
         tracks = next(span for element, span in _walk(file, segment) if element == _TRACKS)
         for element, track in _walk(file, tracks):
             if element == _TRACK and _VIDEO in _children(file, track) and (ratio := next(ratios)) != 1:
@@ -79,7 +141,7 @@ def _element(element: int, content: bytes, length_bytes: int | None = None) -> b
 def _walk(file: BinaryIO, span: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
     """Each element within `span`, with the start and end of its content."""
     position, end = span
-    while position < end and (header := header_at(file, position)):
+    while position < end and (header := _header_at(file, position)):
         element, header_length, length = header
         start, position = position + header_length, position + header_length + length
         yield element, (start, position)

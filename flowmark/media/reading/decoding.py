@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 from typing import cast
 
 import av
@@ -16,7 +17,7 @@ from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.planes import addressable
 from flowmark.media.reading.damage import check_structure
-from flowmark.media.reading.source import Source, format_name
+from flowmark.media.reading.source import Source, file_url, format_name
 from flowmark.media.reading.timing import Clock, Splices, frame_rate, time_base_of
 from flowmark.media.scheduling import codec_threads
 
@@ -27,10 +28,36 @@ _JOINABLE = ("mpegts", "mpeg")
 # These show truncation only by running short of the duration in their header.
 _DURATION_IN_HEADER = ("mxf", "asf")
 _DURATION_SLACK_SECONDS = 1
+_FIRST_PACKET_IF_NO_TRACK_LIST = {"mpeg": 0, "flv": 13}
 _MOST_FAILURES_IN_A_ROW = 1000
 # In these a healthy packet may show no frame, so a lost one is noticed only if frames are decoded one at a time.
 _SKIP_FRAMES = ("vp8", "libvpx", "mpeg4", "theora")
+_NEVER_BLANK, _BLANK_BYTES = ("h264", "hevc", "libdav1d", "vp8", "vp9"), 16
 _THREADS = Capabilities.frame_threads | Capabilities.auto_threads
+
+
+def open_with_every_track(source: Source) -> InputContainer:
+    """For a file on disk. Without a list of tracks, one that starts late, as DVD subtitles do, takes reading on."""
+    container = source.container()
+    name = format_name(container)
+    if name not in _FIRST_PACKET_IF_NO_TRACK_LIST:
+        return container
+    to_the_end = {"probesize": str(2**62), "analyzeduration": str(2**62), "fflags": "+nobuffer-genpts"}
+    searched = av.open(
+        file_url(Path(source.name)), format=name, container_options=to_the_end, metadata_errors="surrogateescape"
+    )
+    if _known_tracks(searched) == _known_tracks(container):
+        searched.close()
+        return container
+    container.close()
+    searched.seek(_FIRST_PACKET_IF_NO_TRACK_LIST[name], unsupported_byte_offset=True)
+    return searched
+
+
+def _known_tracks(container: InputContainer) -> int:
+    """Sound that was only glimpsed, in the search for the file's duration, has no sample rate and cannot be copied."""
+    glimpsed = [each for each in container.streams.audio if each.codec_context and not each.codec_context.sample_rate]
+    return len(container.streams) - len(glimpsed)
 
 
 def packets(source: Source, container: InputContainer) -> Iterator[av.Packet]:
@@ -43,6 +70,7 @@ def packets(source: Source, container: InputContainer) -> Iterator[av.Packet]:
             splices.straighten(packet)
         elif packet.is_corrupt:
             source.report_damage(f"a packet of track {packet.stream_index} is incomplete")
+            continue
         if name in _DURATION_IN_HEADER:
             end_seconds = max(end_seconds, ((packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
         yield packet
@@ -85,6 +113,8 @@ class TrackDecoder:
         self._context.thread_count = threads or codec_threads()
         if source.damage is not None:
             self._context.flags |= Flags.output_corrupt
+            if self._context.name == "libdav1d":  # With several frames in flight, it jams at the first error.
+                self._context.options = {"max_frame_delay": "1"}
         self._pixels = stream.codec_context.width * stream.codec_context.height
         self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self._orientation = Orientation()
@@ -115,6 +145,9 @@ class TrackDecoder:
         self._sought = True
 
     def decode(self, packet: av.Packet) -> Iterator[Picture]:
+        if self._context.name in _NEVER_BLANK and not any(memoryview(packet)[:_BLANK_BYTES]):
+            self._report_damage()  # A hole, which the parser would hide by taking it for no keyframe, or for padding.
+            return
         # Captures and seeks can begin with frames that are predicted from ones we do not have.
         if self._keyframe is None:
             if not packet.is_keyframe:

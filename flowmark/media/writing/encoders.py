@@ -1,7 +1,7 @@
 """The video encoders, their visually transparent defaults, and the settings that a user may change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import av
 
@@ -24,6 +24,8 @@ class Encoder:
     params: Mapping[str, str] = field(default_factory=dict)
     # What the bitstream can say, of: captions, interlacing, pixel aspect, size changes.
     carries: frozenset[str] = frozenset()
+    crf_reversed: bool = False  # Its scale rises with quality.
+    given_keyframes: Mapping[str, str] = field(default_factory=dict)  # Options to make keyframes only where told.
 
     @property
     def codec(self) -> str:
@@ -35,6 +37,8 @@ _ASPECT = frozenset({"pixel aspect"})
 _FIELDS = frozenset({"interlacing"})
 _BROADCAST = _RESIZES | _ASPECT | _FIELDS | {"captions"}
 _FINE_QUANTISER = {"qmin": "1", "qmax": "1", "lmin": "1", "mblmin": "1"}
+_NEVER = str(2**30)
+_LONGEST_MPEG_GOP = {"g": "600", "sc_threshold": _NEVER}
 
 
 def _x264(name: str) -> Encoder:
@@ -45,12 +49,14 @@ def _x264(name: str) -> Encoder:
         lossless_options={"qp": "0"},
         params_option="x264-params",
         carries=_BROADCAST,
+        given_keyframes={"g": _NEVER, "sc_threshold": "0", "forced-idr": "1"},
     )
 
 
 def _vpx(name: str, options: Mapping[str, str], crf: int, lossless: Mapping[str, str] | None) -> Encoder:
     speeds = (8, 7, 6, 5, 4, 4, 2, 1, 0)
-    return Encoder(name, options, "crf", crf, (0, 63), "cpu-used", speeds, lossless, carries=_RESIZES)
+    encoder = Encoder(name, options, "crf", crf, (0, 63), "cpu-used", speeds, lossless, carries=_RESIZES)
+    return replace(encoder, given_keyframes={"g": "9999", "keyint_min": "9999"})
 
 
 def _hardware(codec: str) -> list[Encoder]:
@@ -58,12 +64,13 @@ def _hardware(codec: str) -> list[Encoder]:
     nvenc_presets = ("p1", "p1", "p2", "p3", "p3", "p4", "p5", "p6", "p7")
     qsv_presets = ("veryfast", "veryfast", *PRESETS[2:])
     amf_presets = ("speed",) * 4 + ("balanced",) * 2 + ("quality",) * 3
+    nvenc = Encoder(f"{codec}_nvenc", {"rc": "vbr"}, "cq", 18, (1, 51), "preset", nvenc_presets)
+    qsv = Encoder(f"{codec}_qsv", {}, "global_quality", 18, (1, 51), "preset", qsv_presets)
+    amf = Encoder(f"{codec}_amf", {"rc": "qvbr"}, "qvbr_quality_level", 18, (1, 51), "quality", amf_presets)
     return [
-        Encoder(f"{codec}_nvenc", {"rc": "vbr"}, "cq", 18, (1, 51), "preset", nvenc_presets, carries=carries),
-        Encoder(f"{codec}_qsv", {}, "global_quality", 18, (1, 51), "preset", qsv_presets, carries=carries),
-        Encoder(
-            f"{codec}_amf", {"rc": "qvbr"}, "qvbr_quality_level", 18, (1, 51), "quality", amf_presets, carries=_RESIZES
-        ),
+        replace(nvenc, carries=carries, given_keyframes={"forced-idr": "1"}),
+        replace(qsv, carries=carries, given_keyframes={"forced_idr": "1"}),
+        replace(amf, carries=_RESIZES, given_keyframes={"forced_idr": "1"}, crf_reversed=True),
     ]
 
 
@@ -81,6 +88,7 @@ ENCODERS = {
             params_option="x265-params",
             params={"log-level": "none"},
             carries=_BROADCAST - _FIELDS,
+            given_keyframes={"forced-idr": "1", "x265-params": "keyint=-1:scenecut=0:open-gop=0"},
         ),
         _vpx("libvpx-vp9", {"row-mt": "1"}, 15, {"lossless": "1"}),
         # VP8 treats the bit rate as a ceiling, and cannot combine hidden frames with alpha.
@@ -93,15 +101,16 @@ ENCODERS = {
             presets=(12, 11, 10, 9, 9, 8, 6, 4, 2),
             params_option="svtav1-params",
             carries=_RESIZES,
+            given_keyframes={"svtav1-params": "keyint=-1"},
         ),
         Encoder("prores_ks", {"vendor": "apl0"}, carries=_FIELDS),
         Encoder("dnxhd", carries=_FIELDS),
         Encoder("cfhd"),
         Encoder("dvvideo", carries=_ASPECT | _FIELDS),
-        Encoder("mpeg2video", _FINE_QUANTISER, carries=_BROADCAST),
-        Encoder("mpeg1video", _FINE_QUANTISER, carries=_ASPECT),
-        Encoder("mpeg4", _FINE_QUANTISER, carries=_ASPECT | _FIELDS),
-        Encoder("wmv2", _FINE_QUANTISER),
+        Encoder("mpeg2video", _FINE_QUANTISER, carries=_BROADCAST, given_keyframes=_LONGEST_MPEG_GOP),
+        Encoder("mpeg1video", _FINE_QUANTISER, carries=_ASPECT, given_keyframes=_LONGEST_MPEG_GOP),
+        Encoder("mpeg4", _FINE_QUANTISER, carries=_ASPECT | _FIELDS, given_keyframes=_LONGEST_MPEG_GOP),
+        Encoder("wmv2", _FINE_QUANTISER, given_keyframes=_LONGEST_MPEG_GOP),
         Encoder("mjpeg", _FINE_QUANTISER, carries=_ASPECT | _RESIZES),
         Encoder("ffv1", {"level": "3", "g": "1", "slicecrc": "1"}, lossless_options={}, carries=_ASPECT | _FIELDS),
         *(
@@ -156,9 +165,9 @@ class Encoding:
             return "has no CRF"
         return None
 
-    def options(self, encoder: Encoder, params: Mapping[str, str]) -> dict[str, str]:
+    def options(self, encoder: Encoder, params: Mapping[str, str], *, given_keyframes: bool = False) -> dict[str, str]:
         """The options to open `encoder` with. `params` go to its library, if that takes any."""
-        options = dict(encoder.options)
+        options = {**encoder.options, **(encoder.given_keyframes if given_keyframes else {})}
         params = {**encoder.params, **params}
         if self.lossless:
             options |= encoder.lossless_options or {}
@@ -169,9 +178,10 @@ class Encoding:
             lowest, highest = encoder.crf_range
             if not lowest <= crf <= highest:
                 raise InputError(f"CRF {crf:g} is out of range for {encoder.name}: {lowest} to {highest}")
-            options[encoder.crf_option] = f"{crf:g}"
+            options[encoder.crf_option] = f"{lowest + highest - crf if encoder.crf_reversed else crf:g}"
         if encoder.preset_option:
             options[encoder.preset_option] = str(encoder.presets[PRESETS.index(self.preset or "medium")])
         if encoder.params_option and params:
-            options[encoder.params_option] = ":".join(f"{key}={value}" for key, value in params.items())
+            settings = [options.get(encoder.params_option), *(f"{key}={value}" for key, value in params.items())]
+            options[encoder.params_option] = ":".join(filter(None, settings))
         return options

@@ -1,47 +1,57 @@
 """The output container of a rewrite: its streams, tags and chapters, and the packets that are only copied."""
 
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition, Stream
+from av.stream import Discard, Disposition, Stream
 
 from flowmark.errors import InputError
-from flowmark.media.containers import matroska, tags
-from flowmark.media.containers.boxes import Movie
+from flowmark.media.containers import matroska, transport
 from flowmark.media.reading.source import Source, file_url, format_name
 from flowmark.media.reading.timing import shown_duration, time_base_of
-from flowmark.media.writing.plan import Handling, Plan, add_copy, codec_name
+from flowmark.media.writing.plan import Handling, Plan, add_copy, codec_name, copied_tags
 from flowmark.media.writing.track_encoding import TrackEncoding
 from flowmark.media.writing.track_writer import TrackWriter
 
 _MAX_MOVIE_TIMESCALE = 1_000_000
+# All that the muxer writes in the iTunes form that players show.
+_ITUNES_TAGS = re.compile(
+    r"title|artist|album_artist|composer|album|date|comment|genre|copyright|grouping|lyrics|description|synopsis|show"
+    r"|episode_id|network|keywords|episode_sort|season_number|media_type|track|disc|location(-\w+)?|creation_time",
+    re.IGNORECASE,
+)
 
 
 class Output:
-    """Streams keep their order. `writers` and `places`, the new indices, are keyed by the source's stream index."""
+    """Streams keep their order. `writers` is keyed by the source's stream index."""
 
     def __init__(self, path: Path, source: Source, container: InputContainer, plan: Plan) -> None:
         self.writers: dict[int, TrackWriter] = {}
-        self.places: dict[int, int] = {}
         self._streams: dict[int, Stream] = {}
         self._path, self._source, self._input, self._plan = path, source, container, plan
-        self._movie = Movie.read(Path(source.name)) if plan.grafts else None
+        self._movie = plan.movie
+        options, self._tags = plan.kind.options | self._movie_options(), copied_tags(container.metadata)
+        if format_name(container) == plan.kind.demuxer == "mpegts":
+            with source.file() as file:
+                tables = transport.Tables.read(file)
+            options, self._tags = options | tables.muxer_options(), self._tags | tables.muxer_tags()
         self._last_dts: dict[int, int] = {}
         self._container = av.open(
             file_url(path),
             "w",
             format=plan.kind.muxer,
-            container_options=plan.kind.options | self._movie_options(),
+            container_options=options,
             metadata_errors="surrogateescape",
         )
 
     def start(self) -> None:
         for stream in self._input.streams:
             self._add(stream)
-        self._container.metadata.update(tags.copied(self._input.metadata))
+        self._container.metadata.update(self._tags)
         if self._movie:
             self._container.metadata["comment"] = " " * self._movie.room_needed()  # Replaced by the graft.
         self._container.set_chapters(self._input.chapters())
@@ -75,14 +85,14 @@ class Output:
         for writer in self.writers.values():
             writer.finish()
         self._container.close()
-        recipes = self._plan.recipes.values()
-        if any(self._needs_display_shape(recipe) for recipe in recipes):
-            matroska.set_pixel_aspects(self._path, [recipe.track.pixel_aspect for recipe in recipes])
+        encodings = self._plan.encodings.values()
+        if any(self._needs_display_shape(encoding) for encoding in encodings):
+            matroska.set_pixel_aspects(self._path, [encoding.track.pixel_aspect for encoding in encodings])
         if self._movie:
             ids = [stream.id for stream in self._input.streams]
             self._movie.graft(
                 self._path,
-                {ids[index] for index, route in self._plan.routes.items() if route is Handling.OPAQUE},
+                {ids[index] for index, handling in self._plan.handling.items() if handling is Handling.OPAQUE},
                 {ids[index] for index, writer in self.writers.items() if writer.keeps_dolby_vision},
             )
 
@@ -93,34 +103,33 @@ class Output:
             self._container.close()
 
     def _add(self, original: Stream) -> None:
-        route = self._plan.routes.get(original.index)
-        metadata = tags.copied(original.metadata, encoded_anew=route is None)
+        handling = self._plan.handling.get(original.index)
+        metadata = copied_tags(original.metadata, encoded_anew=handling is Handling.ENCODE)
         stream: Stream
-        if recipe := self._plan.recipes.get(original.index):
-            self.writers[original.index] = writer = TrackWriter(self._container, recipe)
+        if encoding := self._plan.encodings.get(original.index):
+            self.writers[original.index] = writer = TrackWriter(self._container, encoding)
             stream = writer.stream
             metadata = self._timecode_tags() | metadata
-            if self._needs_display_shape(recipe):
+            if self._needs_display_shape(encoding):
                 metadata["title"] = metadata.get("title", "") + matroska.NAME_PADDING
-        elif route is Handling.COPY or (route is Handling.OPAQUE and self._plan.kind.muxer == "mov"):
+        elif handling is Handling.COPY or (handling is Handling.OPAQUE and self._plan.kind.muxer == "mov"):
             stream = add_copy(self._container, original)
-        elif route is Handling.OPAQUE:  # The MP4 muxer takes data of one type only.
+        elif handling is Handling.OPAQUE:  # The MP4 muxer takes data of one type only.
             stream = self._container.add_data_stream("bin_data")
             stream.time_base = original.time_base
         else:
-            if route is Handling.ATTACH:
+            if handling is Handling.ATTACH:
                 self._attach(original)
             return
         self._streams[original.index] = stream
-        if stream.type != "attachment" and not original.disposition & Disposition.attached_pic:
-            self.places[original.index] = len(self.places)
+        original.discard = Discard.default  # The demuxer passes over a track whose samples all last no time.
         stream.metadata.update(metadata)
         stream.disposition = original.disposition
         if format_name(self._input) == self._plan.kind.demuxer:
             stream.id = original.id
 
-    def _needs_display_shape(self, recipe: TrackEncoding) -> bool:
-        return self._plan.kind.demuxer == "matroska" and recipe.track.pixel_aspect != 1
+    def _needs_display_shape(self, encoding: TrackEncoding) -> bool:
+        return self._plan.kind.demuxer == "matroska" and encoding.track.pixel_aspect != 1
 
     def _timecode_tags(self) -> dict[str, str]:
         """The muxer makes a timecode track from these tags of the video."""
@@ -147,7 +156,7 @@ class Output:
             options["use_stream_ids_as_track_ids"] = "1"
             if self._movie.streamable:
                 options["movflags"] = "+faststart"
-        elif not tags.fit_itunes(tags.copied(self._input.metadata)) and not self._has_cover():
+        elif not all(map(_ITUNES_TAGS.fullmatch, copied_tags(self._input.metadata))) and not self._has_cover():
             options["movflags"] = "+use_metadata_tags"  # Takes any key, but leaves no place for cover art.
         return options
 

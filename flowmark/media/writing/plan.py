@@ -1,5 +1,7 @@
-"""Deciding, before any work, what becomes of each stream of a video file."""
+"""Deciding, before any work, what becomes of each stream and tag of a video file."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -7,22 +9,28 @@ from pathlib import Path
 import av
 import numpy as np
 from av.container import InputContainer, OutputContainer
-from av.stream import Discard, Disposition, Stream
+from av.stream import Disposition, Stream
 
+from flowmark.media.containers.boxes import Movie
 from flowmark.media.containers.kinds import CONTAINERS, ContainerKind
 from flowmark.media.errors import UnfitError
 from flowmark.media.orientation import Orientation
 from flowmark.media.reading.decoding import packets
 from flowmark.media.reading.source import Source, format_name
-from flowmark.media.reading.timing import frame_rate, time_base_of
+from flowmark.media.reading.timing import time_base_of
 from flowmark.media.writing.encoders import Encoding
-from flowmark.media.writing.track_encoding import Track, TrackEncoding, choose_recipe
+from flowmark.media.writing.source_track import SourceTrack
+from flowmark.media.writing.track_encoding import TrackEncoding, choose_encoding
 
 _FRAME_TOLERANCE = 0.25
 _MP4_PCM_LAYOUTS = ("mono", "stereo", "3.0", "4.0", "quad", "5.0", "5.0(side)", "5.1", "5.1(side)", "7.1")
+# These describe the old file's bytes, not its content.
+_TAGS_OF_THE_FILE = re.compile(r"major_brand|minor_version|compatible_brands|encoder|duration|vendor_id|\w+_umid")
+_TAGS_OF_THE_BITSTREAM = re.compile(r"(bps|number_of_bytes|_statistics_\w+)(-\w+)?|alpha_mode")
 
 
 class Handling(Enum):
+    ENCODE = auto()
     COPY = auto()  # Packet by packet.
     OPAQUE = auto()  # As nameless data, to which the source's own description is grafted.
     ATTACH = auto()  # Cover art, as a Matroska attachment.
@@ -32,80 +40,75 @@ class Handling(Enum):
 @dataclass
 class Plan:
     kind: ContainerKind
-    grafts: bool  # Both files are of the MP4 family.
-    recipes: dict[int, TrackEncoding] = field(default_factory=dict)
-    routes: dict[int, Handling] = field(default_factory=dict)
-    not_carried: list[str] = field(default_factory=list)
+    movie: Movie | None  # The boxes to graft, if both files are of the MP4 family.
+    encodings: dict[int, TrackEncoding] = field(default_factory=dict)
+    handling: dict[int, Handling] = field(default_factory=dict)  # No container can be given a stream that is absent.
 
 
 def make_plan(
-    source: Source, container: InputContainer, tracks: list[Track], kind: ContainerKind, encoding: Encoding
+    source: Source, container: InputContainer, tracks: list[SourceTrack], kind: ContainerKind, settings: Encoding
 ) -> Plan:
     """Raises UnfitError, naming a container that works, if this one would lose something."""
     own = [CONTAINERS[suffix] for suffix in [Path(source.name).suffix.lower()] if suffix in CONTAINERS]
     alternatives = [*own, *(CONTAINERS[suffix] for suffix in (".mkv", ".mov", ".mp4", ".ts"))]
     try:
-        return _plan(source, container, tracks, kind, encoding, alternatives)
+        return _plan(source, container, tracks, kind, settings, alternatives)
     except UnfitError as error:
         problem = f"{source.name} cannot be written as {kind.suffix} without losing {error}"
     for alternative in alternatives:
         try:
-            _plan(source, container, tracks, alternative, encoding, alternatives)
+            _plan(source, container, tracks, alternative, settings, alternatives)
         except UnfitError:
             continue
         raise UnfitError(f"{problem}; write it as {alternative.suffix} instead")
     raise UnfitError(
-        f"{problem}; " + ("choose another codec, or none" if encoding.codec else "no container holds it all")
+        f"{problem}; " + ("choose another codec, or none" if settings.codec else "no container holds it all")
     )
 
 
 def _plan(
     source: Source,
     container: InputContainer,
-    tracks: list[Track],
+    tracks: list[SourceTrack],
     kind: ContainerKind,
-    encoding: Encoding,
+    settings: Encoding,
     alternatives: list[ContainerKind],
 ) -> Plan:
-    plan = Plan(kind, _grafts(container, kind))
+    movie = Movie.read(Path(source.name)) if format_name(container) == "mov" else None
+    plan = Plan(kind, movie if kind.demuxer == "mov" else None)
     if container.chapters() and "chapters" not in kind.holds:
         raise UnfitError("its chapters")
     footage = {track.stream.index for track in tracks}
     for stream in container.streams:
         if stream.index in footage:
-            continue
-        if route := _route(container, stream, kind):
-            plan.routes[stream.index] = route
-        elif any(_route(container, stream, alternative) for alternative in alternatives):
+            plan.handling[stream.index] = Handling.ENCODE
+        elif handling := _handling(stream, movie, kind):
+            plan.handling[stream.index] = handling
+        elif any(_handling(stream, movie, alternative) for alternative in alternatives):
             raise UnfitError(f"its {stream_name(stream)}")
-        else:
-            plan.not_carried.append(stream_name(stream))
     for track in tracks:
         if track.first.orientation != Orientation() and "rotation" not in kind.holds:
             raise UnfitError("its rotation")
-        if "uneven timing" not in kind.holds and _is_uneven(source, track.stream, kind):
+        if "uneven timing" not in kind.holds and _is_uneven(source, track, kind):
             raise UnfitError("its variable frame rate")
-        plan.recipes[track.stream.index] = choose_recipe(track, kind, encoding)
+        plan.encodings[track.stream.index] = choose_encoding(track, kind, settings)
     return plan
 
 
-def _grafts(container: InputContainer, kind: ContainerKind) -> bool:
-    return format_name(container) == kind.demuxer == "mov"
-
-
-def _is_uneven(source: Source, stream: av.VideoStream, kind: ContainerKind) -> bool:
+def _is_uneven(source: Source, track: SourceTrack, kind: ContainerKind) -> bool:
     """Whether a constant rate would move any frame noticeably. Headers do not tell."""
+    stream = track.stream
     if format_name(stream.container) == kind.demuxer:
         return False
     with source.container() as container:
         own = (packet for packet in packets(source, container) if packet.stream_index == stream.index)
         times = np.sort([packet.pts for packet in own if packet.pts is not None])
-    positions = (times - times[:1]) * float(time_base_of(stream) * frame_rate(stream))
+    positions = (times - times[:1]) * float(time_base_of(stream) * track.rate)
     return bool((np.abs(positions - np.arange(len(times))) > _FRAME_TOLERANCE).any())
 
 
-def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Handling | None:
-    grafts = _grafts(container, kind)
+def _handling(stream: Stream, movie: Movie | None, kind: ContainerKind) -> Handling | None:
+    grafts = movie is not None and kind.demuxer == "mov"
     if stream.disposition & Disposition.timed_thumbnails:
         return None
     if stream.disposition & Disposition.attached_pic:
@@ -117,12 +120,11 @@ def _route(container: InputContainer, stream: Stream, kind: ContainerKind) -> Ha
             return Handling.ATTACH
     elif stream.type == "attachment":
         return Handling.COPY if "attachments" in kind.holds else None
-    elif stream.type == "data" and format_name(container) == "mov":
-        is_chapter_text = stream.discard == Discard.all and bool(container.chapters())
-        if is_chapter_text or "timecode" in stream.metadata:
+    elif stream.type == "data" and movie:
+        if stream.id in movie.chapter_tracks() or "timecode" in stream.metadata:
             return Handling.IMPLIED
         return Handling.OPAQUE if grafts else None
-    elif stream.type == "data" and kind.demuxer != format_name(container):
+    elif stream.type == "data" and kind.demuxer != format_name(stream.container):
         return None
 
     def add_stream(trial: OutputContainer) -> None:
@@ -143,6 +145,11 @@ def add_copy(output: OutputContainer, original: Stream) -> Stream:
                 raise ValueError(f"no speaker positions for {layout.name}")
             stream.codec_context.layout = av.AudioLayout(_MP4_PCM_LAYOUTS[layout.nb_channels - 1])
     return stream
+
+
+def copied_tags(tags: Mapping[str, str], *, encoded_anew: bool = False) -> dict[str, str]:
+    stale = (_TAGS_OF_THE_FILE, _TAGS_OF_THE_BITSTREAM) if encoded_anew else (_TAGS_OF_THE_FILE,)
+    return {key: value for key, value in tags.items() if not any(each.fullmatch(key.lower()) for each in stale)}
 
 
 def codec_name(stream: Stream) -> str:

@@ -7,18 +7,19 @@ import av
 from av.codec.context import Flags
 from av.container import OutputContainer
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
-from av.video.frame import PictureType
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.media.orientation import display_matrix
-from flowmark.media.reading.timing import frame_rate, shown_duration, time_base_of
+from flowmark.media.reading.timing import shown_duration, time_base_of
 from flowmark.media.scheduling import open_encoder
-from flowmark.media.writing import hdr
+from flowmark.media.writing import mpeg2
 from flowmark.media.writing.track_encoding import TrackEncoding
 
 _UNKNOWN_LEVEL = -99
 _MAX_REORDERING = 64
+_PULLDOWN_JITTER = 0.25  # In frames. It is a fifth in 2:3 pulldown.
 _HEVC_TAGS = ("hvc1", "hev1", "dvh1", "dvhe")
+_DOLBY_RPU_START = b"\0\0\0\1\x7c\x01"  # An HEVC start code and the header of NAL unit type 62.
 
 
 @dataclass(frozen=True)
@@ -26,44 +27,51 @@ class _Pending:
     pts: int
     duration: int
     dolby_vision: bytes
+    gop_timecode: int | None
 
 
 class TrackWriter:
     """The encoder sees frame numbers, since several refuse a container's clock; packets get the real times back."""
 
-    def __init__(self, output: OutputContainer, recipe: TrackEncoding) -> None:
-        self.recipe = recipe
-        self.had_captions = False
+    def __init__(self, output: OutputContainer, encoding: TrackEncoding) -> None:
+        self.encoding = encoding
+        self.side_data: set[str] = set()  # The kinds that any of the source's frames had.
         self._output = output
-        track, frame = recipe.track, recipe.track.first.frame
-        rate = frame_rate(track.stream)
+        track, frame = encoding.track, encoding.track.first.frame
+        rate = track.rate
         self._time_base = time_base_of(track.stream)
         self._step = max(1, round(1 / (rate * self._time_base)))
         self._pending: dict[int, _Pending] = {}
         self._frames = self._packets = 0
+        self._gop_timecodes = iter(track.headers.gop_timecodes if encoding.keeps_gops else ())
+        self._first_pts = frame.pts or 0
         self._last_dts: int | None = None
         self._lead = 0  # How long before the first frame is shown decoding starts.
         self._shape = (frame.width, frame.height, frame.format.name)
         self._headers_changed = self._announce_headers = False
 
-        same_codec = recipe.encoder.codec == track.codec
+        same_codec = encoding.encoder.codec == track.codec
         self.keeps_dolby_vision = same_codec and track.codec == "hevc"
         strands_dolby_vision = "DOVI_METADATA" in frame.side_data and not self.keeps_dolby_vision
-        if same_codec and recipe.pixel_format(frame) == track.stream.codec_context.pix_fmt and not strands_dolby_vision:
+        if (
+            same_codec
+            and encoding.pixel_format(frame) == track.stream.codec_context.pix_fmt
+            and not strands_dolby_vision
+        ):
             # Only a stream made from a template inherits the container's HDR, cropping, stereo and 360-degree data.
             self.stream = output.add_stream_from_template(track.stream, opaque=True)
             self._context = self._new_encoder(frame)
             self._describe_encoder()
         else:
-            self.stream = cast(av.VideoStream, output.add_stream(recipe.encoder.name, rate))
+            self.stream = cast(av.VideoStream, output.add_stream(encoding.encoder.name, rate))
             self._context = self.stream.codec_context
-            recipe.configure(self._context, frame, global_header=False)
+            encoding.configure(self._context, frame, global_header=False)
             open_encoder(self._context)
         self.stream.set_display_matrix(display_matrix(frame))
         self.stream.time_base = self._time_base
-        if "uneven timing" not in recipe.kind.holds:
+        if "uneven timing" not in encoding.kind.holds:
             self.stream.time_base = 1 / rate
-        if recipe.encoder.codec == "hevc" and recipe.kind.demuxer == "mov":
+        if encoding.encoder.codec == "hevc" and encoding.kind.demuxer == "mov":
             tag = track.stream.codec_context.codec_tag
             self.stream.codec_context.codec_tag = tag if tag in _HEVC_TAGS else "hvc1"  # Apple's players need hvc1.
 
@@ -72,34 +80,44 @@ class TrackWriter:
         if shape != self._shape:
             self._restart(frame)
             self._shape = shape
-        self.had_captions |= "A53_CC" in frame.side_data
-        dolby_vision = hdr.dolby_vision_unit(frame) if self.keeps_dolby_vision else b""
+        self.side_data.update(kind.name for kind in frame.side_data)
+        rpu = frame.side_data.get("DOVI_RPU_BUFFER") if self.keeps_dolby_vision else None
+        dolby_vision = b"" if rpu is None else _DOLBY_RPU_START + bytes(rpu)
+        gop_timecode = next(self._gop_timecodes, None) if frame.key_frame else None
         pts, duration = frame.pts or 0, frame.duration if frame.duration > 1 else self._step
-        duration = shown_duration(self.recipe.track.stream, pts, duration)
-        self._pending[self._frames] = _Pending(pts, duration, dolby_vision)
+        if self.encoding.track.film_rate:
+            pts, duration = self._on_film_beat(pts), self._step
+        duration = shown_duration(self.encoding.track.stream, pts, duration)
+        self._pending[self._frames] = _Pending(pts, duration, dolby_vision, gop_timecode)
         frame.pts, frame.duration, frame.time_base = self._frames, 1, self._context.time_base
-        frame.pict_type = PictureType.NONE  # Or the encoder would copy the source's choice of frame types.
+        frame.pict_type = self.encoding.frame_type(frame)
         self._frames += 1
         self._output.mux(self._timed(self._context.encode(frame)))
 
     def finish(self) -> None:
         last_packets = self._timed(self._context.encode(None))
-        if last_packets and self.recipe.kind.demuxer == "mov":
+        if last_packets and self.encoding.kind.demuxer == "mov":
             self._span_whole_track(last_packets[-1])
         self._output.mux(last_packets)
         if self._packets != self._frames:
-            raise FlowMarkError(f"{self.recipe.encoder.name} returned {self._packets} of {self._frames} frames")
+            raise FlowMarkError(f"{self.encoding.encoder.name} returned {self._packets} of {self._frames} frames")
+
+    def _on_film_beat(self, pts: int) -> int:
+        """Pulldown shows frames for two fields and three in turn. Without its flags they must come evenly."""
+        step = 1 / (self.encoding.track.rate * self._time_base)
+        beats = (pts - self._first_pts) / step
+        return self._first_pts + round(round(beats) * step) if abs(beats - round(beats)) < _PULLDOWN_JITTER else pts
 
     def _new_encoder(self, frame: av.VideoFrame) -> av.VideoCodecContext:
-        context = cast(av.VideoCodecContext, av.CodecContext.create(self.recipe.encoder.name, "w"))
+        context = cast(av.VideoCodecContext, av.CodecContext.create(self.encoding.encoder.name, "w"))
         global_header = bool(self.stream.codec_context.flags & Flags.global_header)
-        self.recipe.configure(context, frame, global_header=global_header)
+        self.encoding.configure(context, frame, global_header=global_header)
         open_encoder(context)
         return context
 
     def _describe_encoder(self) -> None:
         stated, encoder = self.stream.codec_context, self._context
-        self.recipe.describe(stated, self.recipe.track.first.frame)
+        self.encoding.describe(stated, self.encoding.track.first.frame)
         stated.extradata = encoder.extradata
         stated.codec_tag = encoder.codec_tag
         stated.reorder_depth = encoder.reorder_depth
@@ -110,8 +128,8 @@ class TrackWriter:
 
     def _restart(self, frame: av.VideoFrame) -> None:
         """Encoders work at one size and format, so a change gets a new one."""
-        encoder = self.recipe.encoder
-        if "size changes" not in encoder.carries or self.recipe.pixel_format(frame) is None:
+        encoder = self.encoding.encoder
+        if "size changes" not in encoder.carries or self.encoding.pixel_format(frame) is None:
             raise InputError(
                 f"the video changes to {frame.width}x{frame.height} {frame.format.name} at frame {self._frames}, "
                 f"which {encoder.name} cannot follow; choose the codec h264, hevc or vp9"
@@ -131,6 +149,8 @@ class TrackWriter:
             dts = self._decoding_time(decoding_number)
             if not self._packets:
                 self._lead = pending.pts - dts
+            if pending.gop_timecode is not None:
+                mpeg2.set_gop_timecode(packet, pending.gop_timecode)
             packet = self._with_units(packet, pending.dolby_vision)
             packet.pts, packet.dts, packet.duration = pending.pts, dts, pending.duration
             packet.time_base, packet.stream = self._time_base, self.stream
@@ -163,7 +183,7 @@ class TrackWriter:
         extended = av.Packet(len(data))
         extended.update(data)
         extended.is_keyframe = packet.is_keyframe
-        if self._announce_headers and self.recipe.kind.demuxer == "mov":
+        if self._announce_headers and self.encoding.kind.demuxer == "mov":
             kind = packet_sidedata_type_from_literal("new_extradata")
             announcement = PacketSideData(kind, len(headers))  # type: ignore[call-arg]
             announcement.update(headers)

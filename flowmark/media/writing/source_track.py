@@ -1,0 +1,81 @@
+"""What must be known of a video track before it is encoded anew. Container headers are unreliable about all of it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import islice
+
+import av
+from av.container import InputContainer
+
+from flowmark.media.errors import UnfitError
+from flowmark.media.picture import Picture
+from flowmark.media.reading.decoding import TrackDecoder, packets
+from flowmark.media.reading.source import Source, format_name
+from flowmark.media.reading.timing import frame_rate, time_base_of
+from flowmark.media.writing.mpeg2 import Headers, read_headers
+
+# Film in fields, film in whole frames, and doubled frames, as shares of the display's rate.
+_CADENCES = (Fraction(4, 5), Fraction(2, 5), Fraction(1, 2))
+_PAL_RATE, _RATE_TOLERANCE = Fraction(25), 0.02
+_CADENCE_PACKETS = 250
+
+
+@dataclass(frozen=True)
+class SourceTrack:
+    stream: av.VideoStream
+    first: Picture
+    headers: Headers = field(default_factory=Headers)
+    film_rate: Fraction | None = None  # Of the coded frames, if pulldown keeps one cadence throughout.
+    keep_codec: bool = True
+
+    @property
+    def rate(self) -> Fraction:
+        return self.film_rate or frame_rate(self.stream)
+
+    @property
+    def codec(self) -> str:
+        return self.stream.codec_context.codec.canonical_name
+
+    @property
+    def pixel_aspect(self) -> Fraction:
+        return self.stream.sample_aspect_ratio or Fraction(1)
+
+    @property
+    def chose_keyframes(self) -> bool:
+        """Whether its keyframes were placed for seeking and splicing, as those of a mastering codec are not."""
+        codec = self.stream.codec_context.codec
+        return codec.lossy and not codec.intra_only
+
+
+def source_tracks(source: Source, container: InputContainer) -> list[SourceTrack]:
+    return [_examined(source, stream) for stream in source.footage(container)]
+
+
+def _examined(source: Source, stream: av.VideoStream) -> SourceTrack:
+    with source.container() as container:
+        if stream.index >= len(container.streams):  # Readers would not find it either.
+            raise UnfitError(f"{source.name}: video track {stream.index} starts too late in the file to be marked")
+        same_stream = next(each for each in container.streams.video if each.index == stream.index)
+        first = next(TrackDecoder(source, same_stream, threads=1).pictures(packets(source, container)))
+    codec, display_rate = stream.codec_context.name, stream.codec_context.framerate or frame_rate(stream)
+    if codec != "mpeg2video" and (codec, format_name(stream.container)) != ("h264", "mpegts"):
+        return SourceTrack(stream, first)
+    with source.container() as container:
+        own = (packet for packet in packets(source, container) if packet.stream_index == stream.index)
+        if codec == "mpeg2video":
+            headers = read_headers(own, display_rate)
+        else:
+            headers = Headers(pulldown_rate=_pulldown_rate(islice(own, _CADENCE_PACKETS), time_base_of(stream)))
+    mean, rates = headers.pulldown_rate or 0, (*(display_rate * share for share in _CADENCES), _PAL_RATE)
+    film_rate = next((rate for rate in rates if abs(mean / rate - 1) < _RATE_TOLERANCE), None)
+    return SourceTrack(stream, first, headers, film_rate)
+
+
+def _pulldown_rate(own: Iterable[av.Packet], time_base: Fraction) -> Fraction | None:
+    """A transport stream stores no durations: the parser takes them from the flags, as two fields or three."""
+    durations = Counter(packet.duration for packet in own if packet.duration)
+    if len(durations) != 2 or round(2 * max(durations) / min(durations), 1) != 3:
+        return None
+    return durations.total() / (sum(durations.elements()) * time_base)

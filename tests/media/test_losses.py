@@ -252,6 +252,7 @@ def test_pulldown_is_listed_and_the_declared_rate_is_true(tmp_path, codec, suffi
         assert np.diff(times_in(output)) == pytest.approx([1 / FILM] * 39, abs=0.001)
 
 
+@pytest.mark.slow
 def test_real_files(shared, tmp_path):
     expected = {
         "c2pa_video.mp4": ["C2PA content credentials"],

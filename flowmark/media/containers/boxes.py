@@ -120,7 +120,8 @@ def refers_elsewhere(file: BinaryIO) -> bool:
 
 def parts(file: BinaryIO) -> list[str]:
     """Names for the boxes that hold something of their own, and for anything after the last box."""
-    names, end = [], 0
+    names: list[str] = []
+    end = 0
     for kind, _, length in _walk(file):
         if not _is_type(kind):
             break

@@ -15,18 +15,22 @@ from flowmark.media.picture import Picture
 from flowmark.media.reading.decoding import TrackDecoder, packets
 from flowmark.media.reading.source import Source
 from flowmark.media.reading.timing import frame_rate, time_base_of
-from flowmark.media.stills.reading import read_stills, still_kind
+from flowmark.media.stills.reading import open_picture_file, picture_format, read_frames
 
 
 def is_still(path: Path) -> bool:
-    """Judged by content, not by name."""
-    return still_kind(Source.of(path)) is not None
+    """Judged by content, not by name. An animation is a video."""
+    source = Source.of(path)
+    if not (file_type := picture_format(source)) or not file_type.animates:
+        return file_type is not None
+    with open_picture_file(source) as file:
+        return not file.animated
 
 
 def video_tracks(path: Path) -> list[int]:
     """The real video tracks, without cover art. A still has track 0."""
     source = Source.of(path)
-    if still_kind(source):
+    if picture_format(source):
         return [0]
     with source.container() as container:
         return [stream.index for stream in source.footage(container)]
@@ -35,8 +39,9 @@ def video_tracks(path: Path) -> list[int]:
 def header_frame_count(path: Path, track: int | None = None) -> int | None:
     """What the header suggests. Good for a progress bar only."""
     source = Source.of(path)
-    if still_kind(source):
-        return 1
+    if picture_format(source):
+        with open_picture_file(source) as file:
+            return len(file.delays) or 1
     with source.container() as container:
         stream = _track(source, container, track)
         return stream.frames or round(_duration_seconds(container, stream) * frame_rate(stream)) or None
@@ -51,8 +56,8 @@ def read_pictures(
     `damage` list, it instead reads on and appends the causes, and raises only if there is no picture at all.
     """
     opened = Source.of(source, damage)
-    if still_kind(opened):
-        yield from _still_pictures(opened, track)
+    if picture_format(opened):
+        yield from _file_pictures(opened, track)
         return
     with opened.container() as container:
         yield from TrackDecoder(opened, _track(opened, container, track)).pictures(packets(opened, container))
@@ -68,8 +73,8 @@ def sample_pictures(
     only of the parts that were read.
     """
     source = Source.of(path, damage)
-    if still_kind(source):
-        yield list(islice(_still_pictures(source, track), run))
+    if picture_format(source):
+        yield from _spread_runs(_file_pictures(source, track), header_frame_count(path) or 1, places, run)
         return
     with ExitStack() as stack:
         container = stack.enter_context(source.container())
@@ -104,10 +109,23 @@ def _keyframe_near(container: InputContainer, track: int, target: int) -> int | 
         return None
 
 
-def _still_pictures(source: Source, track: int | None) -> Iterator[Picture]:
+def _file_pictures(source: Source, track: int | None) -> Generator[Picture, None, None]:
     if track:
-        raise NoVideoTrackError(f"{source.name} has no video track {track}; a still has only track 0")
-    return (still.picture for still in read_stills(source))
+        raise NoVideoTrackError(f"{source.name} has no video track {track}; a still or animation has only track 0")
+    with open_picture_file(source) as file:
+        yield from (frame.picture for frame in read_frames(file))
+
+
+def _spread_runs(
+    pictures: Generator[Picture, None, None], count: int, places: int, run: int
+) -> Iterator[list[Picture]]:
+    """An animation has no keyframes, so the pictures between the runs are decoded and passed over."""
+    spacing = max(run, count // places)
+    with closing(pictures):
+        for place in range(min(places, -(-count // spacing))):
+            skipped = spacing - run if place else 0
+            if found := list(islice(pictures, skipped, skipped + run)):
+                yield found
 
 
 def _track(source: Source, container: InputContainer, track: int | None) -> av.VideoStream:

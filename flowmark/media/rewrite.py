@@ -5,9 +5,10 @@ from pathlib import Path
 
 from flowmark.errors import InputError
 from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.reader import is_still
 from flowmark.media.reading.source import Source
-from flowmark.media.stills.reading import still_kind
-from flowmark.media.stills.writing import STILL_SUFFIXES, rewrite_still
+from flowmark.media.stills.reading import picture_format
+from flowmark.media.stills.writing import output_suffixes, rewrite_picture_file
 from flowmark.media.writing.encoders import Encoding
 from flowmark.media.writing.result import PictureChange, Rewritten
 from flowmark.media.writing.transcode import rewrite_video
@@ -33,17 +34,17 @@ def rewrite(
     `check` is given the finished file before that gets its name. After any exception nothing is left behind.
     """
     opened = Source.of(source)
-    still = still_kind(opened) is not None
+    is_picture_file = picture_format(opened) is not None
     suffix = destination.suffix.lower()
-    allowed = STILL_SUFFIXES if still else CONTAINERS
+    allowed = output_suffixes(opened) if is_picture_file else CONTAINERS
     if suffix not in allowed:
         raise InputError(
-            f"cannot write a {'still' if still else 'video'} as {destination.name}; "
+            f"cannot write {'a still' if is_still(source) else 'a video'} as {destination.name}; "
             f"the name must end in one of {', '.join(allowed)}"
         )
     with atomic_output(source, destination, overwrite=overwrite) as temporary:
-        if still:
-            result = rewrite_still(opened, temporary, destination, make_marker, lossless=encoding.lossless)
+        if is_picture_file:
+            result = rewrite_picture_file(opened, temporary, destination, make_marker, encoding)
         else:
             result = rewrite_video(opened, temporary, destination, CONTAINERS[suffix], make_marker, encoding)
         if check:

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.reading.source import Source, format_name
-from flowmark.media.stills.reading import still_kind
-from flowmark.media.stills.writing import STILL_SUFFIXES
+from flowmark.media.stills.reading import picture_format
 
 _TS_SYNC = b"\x47"
 
@@ -13,8 +12,8 @@ _TS_SYNC = b"\x47"
 def own_suffix(path: Path) -> str | None:
     """The extension under which a copy keeps the file's container, or None if that cannot be written."""
     source = Source.of(path)
-    if kind := still_kind(source):
-        return next((suffix for suffix, name in STILL_SUFFIXES.items() if name == kind), None)
+    if file_type := picture_format(source):
+        return next(iter(file_type.suffixes), None)
     with source.container() as container:
         demuxer = format_name(container)
     head = source.head

@@ -69,8 +69,6 @@ class Source:
             yield self.origin
 
     def container(self) -> InputContainer:
-        if self.head[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
-            raise InputError(f"{self.name} is a HEIF still, which is not supported; use JPEG, PNG, WebP or TIFF")
         if isinstance(self.origin, Path):
             return self._open(file_url(self.origin), "file")
         with self.file() as file:

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 if TYPE_CHECKING:
     from flowmark.ledger.rows import Row
@@ -75,23 +76,21 @@ def tree(folder: str, count: str) -> None:
 
 
 def start(source: str, destination: str) -> dict[str, float]:
-    """Time the planning alone. Then begin a real run, and note the memory once some files are done."""
+    """Time all of a run but its workers. Then begin a real run, and note the memory once some files are done."""
     import psutil
 
     from flowmark.keys import load_key
-    from flowmark.ledger.folder import Ledger
     from flowmark.model.runtime import Model
     from flowmark.storage.location import Location
-    from pipelines.archive.plan import plan
-    from pipelines.archive.pool import Progress
+    from pipelines.archive.pool import Pool, Progress
     from pipelines.archive.run import Marking, archive
-    from pipelines.archive.worklist import Worklist
 
-    files, outputs, started = Location.parse(source), Location.parse(destination), time.perf_counter()
-    with Worklist.temporary() as worklist:
-        worklist.fill(files)
-        plan(worklist, outputs, Ledger(outputs), load_key())
-    found = {"seconds": time.perf_counter() - started}
+    files, outputs, marking = Location.parse(source), Location.parse(destination), Marking(load_key(), Model())
+    with patch.object(Pool, "run"):
+        archive(files, outputs, marking)  # Gives the default ledger the rows that a finished run would have.
+        started = time.process_time()
+        archive(files, outputs, marking)
+        found = {"seconds": time.process_time() - started}
 
     def watch(progress: Progress) -> None:
         if progress.done >= _UNDER_WAY_FILES:
@@ -102,7 +101,7 @@ def start(source: str, destination: str) -> dict[str, float]:
             raise KeyboardInterrupt
 
     with suppress(KeyboardInterrupt):
-        archive(files, outputs, Marking(load_key(), Model()), on_progress=watch)
+        archive(files, outputs, marking, on_progress=watch)
     return found | {"driver": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
 
 

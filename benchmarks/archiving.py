@@ -47,7 +47,7 @@ def throughput(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def planning(args: argparse.Namespace, scratch: Path) -> None:
-    columns = ("Objects", "Run", "Seconds to plan", "Per 10,000", "Driver's peak MB", "Dispatcher's MB")
+    columns = ("Objects", "Run", "Driver's CPU seconds", "Per 10,000", "Driver's peak MB", "Dispatcher's MB")
     print_header("Planning on a local folder, and memory once the workers are under way", *columns)
     for count in args.objects:
         folder = scratch / str(count)

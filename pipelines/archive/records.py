@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
-from flowmark.ledger import Ledger, Row, default_location, ledger_for_writing
+from flowmark.ledger import Ledger, Row, default_location
 from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.worklist import Worklist
@@ -20,7 +20,7 @@ _ROWS_PER_FILE = 20_000
 
 def ledger_of(destination: Location, central: Location | None) -> Ledger:
     """The rows of the files in `destination`, with outputs relative to it: in its own ledger, or in a central one."""
-    return Ledger(destination, at=ledger_for_writing(central).location) if central else Ledger(destination)
+    return Ledger(destination, at=Ledger.at(central).location) if central else Ledger(destination)
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def scan(
 ) -> list[Finding]:
     ledgers = open_ledgers(ledger)
     ledgers.check_keys(keys)
-    known = tuple(ids for key in keys if (ids := ledgers.known_ids(key)))
+    known = tuple(each for key in keys if (each := ledgers.known_ids(key)))
     with Worklist.temporary() as worklist:
         worklist.fill(files)
         if report:

@@ -24,6 +24,7 @@ spec:
         import_path: pipelines.service.deployment:build
         args:
           model: models:/flowmark@champion
+          ledger: [s3://videos/flowmark-ledger]
           allow: [s3://videos/marked]
           allow_read: [s3://videos/masters]
           min_replicas: 2

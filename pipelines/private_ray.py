@@ -102,7 +102,7 @@ def _hold_head(scratch: Path) -> None:
         os.environ.update(private_home(scratch))
         import ray
 
-        context = ray.init(
+        ray.init(
             address="local",
             num_cpus=CPUS_PER_CORE * usable_cores(),
             labels={LABEL: "true"},
@@ -110,7 +110,7 @@ def _hold_head(scratch: Path) -> None:
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
-        answer.write(os.fsencode(f"{context.address_info['gcs_address']} {scratch}\n"))
+        answer.write(os.fsencode(f"{ray.get_runtime_context().gcs_address} {scratch}\n"))
     while True:
         signal.pause()
 

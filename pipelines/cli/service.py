@@ -20,14 +20,27 @@ def add_commands(commands: Subparsers) -> None:
         help += f" (default: {default})" if default else ""
         parser.add_argument(option, dest=f"serve_{name}", metavar=metavar, help=help, **options)
 
-    setting("--key-file", "default: FLOWMARK_KEY, or the config folder", "FILE")
+    setting(
+        "--key-file",
+        "repeatable: the first marks, and all read (default: FLOWMARK_KEY, or the config folder)",
+        "FILE",
+        action="append",
+    )
     setting("--model", "a model folder or MLflow URI; an alias is followed (default: the shipped one)", "FOLDER|URI")
     setting("--model-poll-seconds", "how often to look whether the alias has moved", type=float)
-    setting("--ledger", "an archive's ledger, for detect and verify to name originals from", "URI")
+    setting(
+        "--ledger",
+        "repeatable: the first records, and all are consulted (default: FLOWMARK_LEDGER, or this machine's)",
+        "URI",
+        action="append",
+    )
+    parser.add_argument(
+        "--no-ledger", dest="serve_no_ledger", action="store_true", help="record no upload, and trace nothing"
+    )
     setting(
         "--allow", "a folder or s3:// prefix that batches may read and write; repeatable", "PREFIX", action="append"
     )
-    setting("--allow-read", "one that they may only read; repeatable", "PREFIX", action="append")
+    setting("--allow-read", "one that they, and verify, may only read; repeatable", "PREFIX", action="append")
     setting("--max-upload-mb", "larger uploads get 413", type=float)
     setting("--time-limit-seconds", "for the work on one upload", type=float)
     setting("--stall-seconds", "fail a file that is stuck for so long", type=float)
@@ -36,7 +49,9 @@ def add_commands(commands: Subparsers) -> None:
     setting("--gpus", "GPUs of each replica; may be a fraction", type=float)
     setting("--min-replicas", "replicas when idle", type=int)
     setting("--max-replicas", "replicas under load (default: as many as the cores hold)", type=int)
-    setting("--batch-workers", "files of a batch marked at once (default: half the cores)", type=int)
+    setting(
+        "--batch-workers", "files of a batch marked at once (default: half the cores, or what replicas leave)", type=int
+    )
 
 
 def _serve(args: argparse.Namespace) -> Outcome:

@@ -5,21 +5,21 @@ from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse
 
 from flowmark.storage.scratch import scratch_folder
-from pipelines.service import batch_routes, upload_routes
-from pipelines.service.answers import Health
-from pipelines.service.batches import Batches
+from pipelines.service import batches, uploads
 from pipelines.service.credentials import TOKEN_VARIABLE, Credentials
-from pipelines.service.errors import add_handlers, refusals
+from pipelines.service.errors import handle, refusals
 from pipelines.service.gate import Gate
 from pipelines.service.lanes import Lanes
 from pipelines.service.metrics import Measured, Metrics
 from pipelines.service.models import Champion
-from pipelines.service.prefixes import Prefixes
+from pipelines.service.schemas import Health
 from pipelines.service.settings import Settings
 from pipelines.service.workers import Workers
 
@@ -30,10 +30,10 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
         with (
             scratch_folder() as scratch,
             closing(Champion(settings.model, settings.model_poll_seconds, scratch)) as champion,
-            closing(Workers(settings, credentials.key, champion.current.folder)) as workers,
+            closing(Workers(settings, credentials.keys, champion.current.folder)) as workers,
         ):
             app.state.champion, app.state.lanes = champion, Lanes(settings, workers)
-            app.state.uploads = upload_routes.Uploads(scratch, champion, app.state.lanes)
+            app.state.uploads = uploads.Uploads(scratch, champion, app.state.lanes)
             yield
 
     app = FastAPI(
@@ -44,17 +44,18 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.batches = Batches(Prefixes.of(settings)) if settings.allow else None
+    app.state.batches = batches.Batches(settings) if settings.allow else None
     metrics = Metrics(replica)
-    add_handlers(app)
+    for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these itself, before the gate.
+        app.add_exception_handler(kind, handle)
     app.add_middleware(Gate, token=credentials.token, max_upload_mb=settings.max_upload_mb)
     app.add_middleware(Measured, metrics=metrics)
 
     # The gate checks the token. This only describes it.
     bearer = [Depends(HTTPBearer(description=TOKEN_VARIABLE, auto_error=False))] if credentials.token else []
     denied = refusals(401 if credentials.token else 403)
-    app.include_router(upload_routes.router, dependencies=bearer, responses=denied)
-    app.include_router(batch_routes.router, dependencies=bearer, responses=denied)
+    app.include_router(uploads.router, dependencies=bearer, responses=denied)
+    app.include_router(batches.router, dependencies=bearer, responses=denied)
 
     @app.get("/healthz")
     async def health() -> Health:

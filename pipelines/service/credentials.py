@@ -1,4 +1,4 @@
-"""The key and the token, and the rule that only loopback may go without a token."""
+"""The keys and the token, and the rule that only loopback may go without a token."""
 
 import ipaddress
 import os
@@ -15,15 +15,16 @@ TOKEN_VARIABLE = "FLOWMARK_TOKEN"
 
 @dataclass(frozen=True)
 class Credentials:
-    key: Key
+    keys: tuple[Key, ...]
+    """The first marks. All are tried in reading."""
     token: str | None = field(default=None, repr=False)
 
     @classmethod
-    def load(cls, key_file: str | None) -> "Credentials":
+    def load(cls, key_files: tuple[str, ...]) -> "Credentials":
         token = os.environ.get(TOKEN_VARIABLE, "").strip() or None  # A Secret made from a file ends in a newline.
         if token and not re.fullmatch("[ -~]+", token):
             raise InputError(f"{TOKEN_VARIABLE} must be one line of ASCII, so that it fits in a header.")
-        return cls(existing_key(Path(key_file) if key_file else None), token)
+        return cls(tuple(existing_key(Path(file)) for file in key_files) or (existing_key(None),), token)
 
     def check_address(self, host: str) -> None:
         if self.token is None and not is_loopback(host):

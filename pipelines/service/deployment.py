@@ -23,7 +23,9 @@ def build(args: dict[str, Any]) -> serve.Application:
     names = [field.name for field in fields(Settings)]
     if unknown := sorted(set(args) - set(names)):
         raise InputError(f"Unknown settings: {', '.join(unknown)}. Choose from {', '.join(names)}.")
-    return application(TypeAdapter(Settings).validate_python(args))
+    alone = {name: [args[name]] for name in ("key_file", "ledger") if isinstance(args.get(name), str)}
+    given = {name: value for name, value in (args | alone).items() if value is not None}
+    return application(TypeAdapter(Settings).validate_python(given))
 
 
 def application(settings: Settings, credentials: "ray.ObjectRef[Credentials] | None" = None) -> serve.Application:
@@ -68,7 +70,7 @@ class Batches:
 
         self._resources, stopped = ExitStack(), threading.Event()
         credentials = await _prepare_replica(settings, shared)
-        runner = BatchRunner(settings, credentials.key, self._resources.enter_context(scratch_folder()))
+        runner = BatchRunner(settings, credentials.keys[0], self._resources.enter_context(scratch_folder()))
         self._resources.callback(stopped.set)
         self._thread = threading.Thread(target=runner.run_until, args=[stopped], daemon=True)
         self._thread.start()

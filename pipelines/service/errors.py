@@ -1,15 +1,17 @@
 """Refusals, and the HTTP status of every error."""
 
+import json
 import logging
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from flowmark.errors import FlowMarkError, InputError
+from flowmark.errors import DamagedLedgerError, FlowMarkError, InputError, UnreadableMarkError
+from flowmark.keys import hide_keys
+from pipelines.isolation import BugError, CrashError, KilledError, StallError, StartError
 from pipelines.service.prefixes import ForbiddenError
 
 log = logging.getLogger("ray.serve")  # Serve writes this one to each replica's log file.
@@ -21,11 +23,12 @@ _MEANINGS = {
     401: "The token is missing or wrong.",
     403: "Storage outside the allowed prefixes, or, without a token, a call from another site.",
     404: "There is no such batch.",
-    408: "The upload stood still.",
+    408: "The upload was too slow.",
     413: "The body is over the limit.",
     415: "The body is a form, not the file itself.",
     422: "A parameter or the file cannot be used.",
     429: "Too much is waiting. See Retry-After.",
+    500: "A bug in the service, whose log has the traceback.",
     503: "Storage, memory or replicas are lacking for now.",
 }
 
@@ -41,27 +44,43 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
 
 
-def add_handlers(app: FastAPI) -> None:
-    for kind in (HTTPException, RequestValidationError, ClientDisconnect, FlowMarkError, OSError):
-        app.add_exception_handler(kind, _handle)
+class JsonAnswer(Response):
+    """In ASCII, since what is quoted from a request or a file need not be valid Unicode."""
+
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, allow_nan=False).encode()
 
 
-async def _handle(_: Request, error: Exception) -> JSONResponse:
+async def handle(_: Request, error: Exception) -> Response:
     return response_for(error)
 
 
-def response_for(error: Exception) -> JSONResponse:
+def response_for(error: Exception) -> Response:
     match error:
         case HTTPException():
-            return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+            return _refusal(error.status_code, error.detail, error.headers)
         case RequestValidationError():
             faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-            return JSONResponse({"error": "; ".join(faults[:_MAX_FAULTS_NAMED])}, 422)
-        case ForbiddenError():
-            return JSONResponse({"error": str(error)}, 403)
-        case InputError():
-            return JSONResponse({"error": str(error)}, 422)
+            return _refusal(422, hide_keys("; ".join(faults[:_MAX_FAULTS_NAMED])))
         case ClientDisconnect():
-            return JSONResponse({"error": "The upload was cut short."}, 400)
-    log.warning("A request failed: %s", error)
-    return JSONResponse({"error": str(error)}, 503, RETRY_SOON)
+            return _refusal(400, "The upload was cut short.")
+        case ForbiddenError():
+            return _refusal(403, str(error))
+        case MemoryError() | KilledError():
+            log.warning("A request ran out of memory: %s", error)
+            return _refusal(503, f"The service ran out of memory. {error}".strip(), RETRY_SOON)
+        case InputError() | UnreadableMarkError() | CrashError() | StallError() if not isinstance(
+            error, DamagedLedgerError
+        ):
+            return _refusal(422, str(error))
+        case FlowMarkError() | OSError() | StartError() if not isinstance(error, BugError):
+            log.warning("A request failed.", exc_info=error)
+            return _refusal(503, str(error), RETRY_SOON)
+    log.error("A request met a bug.", exc_info=error)
+    return _refusal(500, "This is a bug in FlowMark. The service's log has its traceback.")
+
+
+def _refusal(status: int, message: str, headers: Any = None) -> Response:
+    return JsonAnswer({"error": message}, status, headers)

@@ -1,7 +1,11 @@
-"""What every request passes before its body is read: the token, and the limits on size and silence."""
+"""What every request passes before its body is read: the token, and the limits on size and pace.
+
+Every error that no route has answered ends here too.
+"""
 
 import asyncio
 import hmac
+import time
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -14,7 +18,22 @@ from pipelines.service.errors import response_for
 OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
 UPLOAD_PATHS = ("/v1/embed", "/v1/detect", "/v1/verify")
 MAX_JSON_MB = 16
-SILENCE_SECONDS = 60
+MIN_BYTES_A_SECOND = 16_000
+MAX_SECONDS_BEHIND = 60
+
+
+class Pace:
+    """How far a body has fallen behind the slowest allowed rate. Being ahead earns nothing for later."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic()
+
+    def add(self, size: int) -> None:
+        self._due = min(self._due + size / MIN_BYTES_A_SECOND, time.monotonic())
+
+    @property
+    def seconds_behind(self) -> float:
+        return time.monotonic() - self._due
 
 
 class Gate:
@@ -26,13 +45,22 @@ class Gate:
             return await self._app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         limit_mb = self._max_upload_mb if path in UPLOAD_PATHS else MAX_JSON_MB
+        scope["pace"], answering = Pace(), False
+
+        async def note_answer(message: Message) -> None:
+            nonlocal answering
+            answering = True
+            await send(message)
+
         try:
             if path not in OPEN_PATHS:
                 self._check_caller(headers)
             _check_size(declared_bytes(headers), limit_mb)
-        except HTTPException as error:
-            return await response_for(error)(scope, receive, send)
-        await self._app(scope, _limited(receive, limit_mb), send)
+            await self._app(scope, _limited(receive, limit_mb, scope["pace"]), note_answer)
+        except Exception as error:
+            if answering:
+                raise
+            await response_for(error)(scope, receive, send)
 
     def _check_caller(self, headers: Headers) -> None:
         if self._token is not None:
@@ -62,17 +90,19 @@ def _check_size(size: int, limit_mb: float) -> None:
         raise HTTPException(413, f"The request is over the limit of {limit_mb:g} MB.")
 
 
-def _limited(receive: Receive, limit_mb: float) -> Receive:
+def _limited(receive: Receive, limit_mb: float, pace: Pace) -> Receive:
     size, more = 0, True
 
     async def limited() -> Message:
         nonlocal size, more
         try:
-            async with asyncio.timeout(SILENCE_SECONDS if more else None):
+            async with asyncio.timeout(MAX_SECONDS_BEHIND - pace.seconds_behind if more else None):
                 message = await receive()
         except TimeoutError:
-            raise HTTPException(408, f"The upload stood still for {SILENCE_SECONDS} seconds.") from None
-        size, more = size + len(message.get("body", b"")), message.get("more_body", False)
+            slow = f"The upload fell {MAX_SECONDS_BEHIND} seconds behind a rate of {MIN_BYTES_A_SECOND // 1000} kB/s."
+            raise HTTPException(408, slow, {"Connection": "close"}) from None
+        pace.add(received := len(message.get("body", b"")))
+        size, more = size + received, message.get("more_body", False)
         _check_size(size, limit_mb)
         return message
 

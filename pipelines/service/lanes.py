@@ -7,39 +7,61 @@ turn out to be long move on.
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from flowmark.errors import InputError
 from pipelines.service.errors import BusyError
-from pipelines.service.options import DetectOptions, EmbedOptions
+from pipelines.service.gate import Pace
+from pipelines.service.schemas import DetectOptions, EmbedOptions
 from pipelines.service.settings import Settings
-from pipelines.service.tasks import Task
+from pipelines.service.upload_work import Upload
 from pipelines.service.workers import Answer, Workers
 
 SHORT_SECONDS = 10.0
 LARGE_BYTES = 50_000_000
+LAGGING_SECONDS = 3.0
 
-Upload = Callable[[], Awaitable[None]]
+
+@dataclass(frozen=True)
+class Body:
+    """Of a request, still to be read."""
+
+    declared_bytes: int
+    pace: Pace
+    save: Callable[[], Awaitable[None]]
 
 
 class Lane:
     def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self.places, self.requests = name, settings.places[name], 0
+        self.name, self._places, self._saved = name, settings.places[name], 0
+        self._arriving: set[Pace] = set()
         self.turns = asyncio.Semaphore(settings.workers)
 
+    @property
+    def requests(self) -> int:
+        """An upload holds its place only while it keeps pace, so that slow ones cannot fill the lane."""
+        return self._saved + sum(pace.seconds_behind < LAGGING_SECONDS for pace in self._arriving)
+
     @asynccontextmanager
-    async def turn(self, upload: Upload | None = None) -> AsyncIterator[None]:
-        """A full lane refuses before the upload is read, and a slow upload keeps no worker waiting."""
-        if self.requests >= self.places:
+    async def turn(self, body: Body | None = None) -> AsyncIterator[None]:
+        """A full lane refuses before the body is read, and an upload keeps no worker waiting."""
+        if self.requests >= self._places:
             raise BusyError(f"{self.name} requests")
-        self.requests += 1
+        if body:
+            self._arriving.add(body.pace)
+            try:
+                await body.save()
+            finally:
+                self._arriving.remove(body.pace)
+            if self._saved >= self._places:  # It lagged, and others took its place.
+                raise BusyError(f"{self.name} requests")
+        self._saved += 1
         try:
-            if upload:
-                await upload()
             async with self.turns:
                 yield
         finally:
-            self.requests -= 1
+            self._saved -= 1
 
 
 class Lanes:
@@ -51,25 +73,25 @@ class Lanes:
     def requests(self) -> dict[str, int]:
         return {lane.name: lane.requests for lane in (self._reading, self._marking, self._long)}
 
-    async def run(self, task: Task, size: int, upload: Upload) -> dict[str, Any]:
+    async def run(self, upload: Upload, body: Body) -> dict[str, Any]:
         # `detect` reads only a few frames of a marked file, however large.
-        if size > LARGE_BYTES and not isinstance(task.options, DetectOptions):
-            return await self._run_long(task, upload)
+        if body.declared_bytes > LARGE_BYTES and not isinstance(upload.options, DetectOptions):
+            return await self._run_long(upload, body)
         short_seconds = min(SHORT_SECONDS, self._time_limit)
         with ExitStack() as running:
-            async with (self._marking if isinstance(task.options, EmbedOptions) else self._reading).turn(upload):
-                answer = running.enter_context(self._workers.started(task))
+            async with (self._marking if isinstance(upload.options, EmbedOptions) else self._reading).turn(body):
+                answer = running.enter_context(self._workers.started(upload))
                 await asyncio.wait([answer], timeout=short_seconds)
             if answer.done() or short_seconds == self._time_limit:
                 return await self._finish(answer, 0)
             if not self._long.turns.locked():
                 async with self._long.turn():
                     return await self._finish(answer, self._time_limit - short_seconds)
-        return await self._run_long(task)
+        return await self._run_long(upload)
 
-    async def _run_long(self, task: Task, upload: Upload | None = None) -> dict[str, Any]:
-        async with self._long.turn(upload):
-            with self._workers.started(task) as answer:
+    async def _run_long(self, upload: Upload, body: Body | None = None) -> dict[str, Any]:
+        async with self._long.turn(body):
+            with self._workers.started(upload) as answer:
                 return await self._finish(answer, self._time_limit)
 
     async def _finish(self, answer: Answer, seconds: float) -> dict[str, Any]:

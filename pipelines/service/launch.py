@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
-from flowmark.ledger.folder import Ledger
 from flowmark.storage.scratch import scratch_folder
 from pipelines.cluster import Cluster, connect
 from pipelines.service.credentials import Credentials
+from pipelines.service.ledgers import ServiceLedgers
 from pipelines.service.models import Models
 from pipelines.service.prefixes import Prefixes
 from pipelines.service.settings import Settings
@@ -27,11 +27,13 @@ def serve_until_stopped(settings: Settings, host: str, port: int) -> str:
     credentials = Credentials.load(settings.key_file)
     credentials.check_address(host)
     port = _free_port(host, port)
-    settings = _with_checked_paths(settings, credentials.key)
+    settings = _with_checked_paths(settings, credentials.keys)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     os.environ.setdefault("RAY_worker_niceness", "0")  # By default Ray's workers yield to every other program.
-    with connect() as cluster, _deployed(_fitted(settings, cluster), credentials, host, port):
-        print(f"Serving on {url}, with key {credentials.key.fingerprint}. Docs: {url}/docs", file=sys.stderr)
+    with connect() as cluster, _deployed(_fitted(settings, cluster), cluster, credentials, host, port):
+        if not (cluster.embedded or settings.ledger or settings.no_ledger):
+            print("Each node records and traces in its own default ledger. Name a shared --ledger.", file=sys.stderr)
+        print(f"Serving on {url}, with key {credentials.keys[0].fingerprint}. Docs: {url}/docs", file=sys.stderr)
         with suppress(KeyboardInterrupt):
             while True:
                 signal.pause()
@@ -57,17 +59,18 @@ def _free_port(host: str, port: int) -> int:
     return int(address[1])
 
 
-def _with_checked_paths(settings: Settings, key: Key) -> Settings:
+def _with_checked_paths(settings: Settings, keys: tuple[Key, ...]) -> Settings:
     """Replicas have another working directory, so paths become absolute."""
     with scratch_folder() as scratch:
         model = Models(scratch).fetch(settings.model)
-    prefixes, ledger = Prefixes.of(settings), Ledger.open(settings.ledger) if settings.ledger else None
-    if ledger:
-        ledger.check_key(key)
+    prefixes, ledgers = Prefixes.of(settings), ServiceLedgers(settings)
+    ledgers.snapshot().check_keys(keys)
+    if ledgers.written:
+        ledgers.written.check_writable()
     return replace(
         settings,
         model=str(model.folder) if settings.model and not model.uri else settings.model,
-        ledger=ledger.location.uri if ledger else None,
+        ledger=tuple(ledger.location.uri for ledger in ledgers.all) if settings.ledger else (),
         allow=tuple(map(str, prefixes.writable)),
         allow_read=tuple(map(str, prefixes.read_only)),
     )
@@ -92,14 +95,14 @@ def _fitted(settings: Settings, cluster: Cluster) -> Settings:
 
 
 @contextmanager
-def _deployed(settings: Settings, credentials: Credentials, host: str, port: int) -> Iterator[None]:
+def _deployed(settings: Settings, cluster: Cluster, credentials: Credentials, host: str, port: int) -> Iterator[None]:
     import ray
     from ray import serve
 
     from pipelines.service.deployment import application
     from pipelines.service.proxy import CONTROLLER_OPTIONS
 
-    logging.getLogger("ray.serve").disabled = True
+    logging.getLogger("ray.serve").disabled = cluster.embedded
     if serve.status().applications:
         raise InputError("Serve already runs applications on this cluster. Add this one with `serve deploy`.")
     try:

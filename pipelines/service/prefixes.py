@@ -37,13 +37,12 @@ class Prefixes:
 
     def _within(self, text: str, allowed: tuple[Location, ...], verb: str) -> Location:
         """The innermost prefix decides, so that masters stay read-only inside a writable folder."""
-        place = _real(text)
-        around = [each for each in (self.records, *self.read_only, *self.writable) if place and _holds(each, place)]
+        place, records = _real(text), [self.records] if self.writable else []
+        around = [each for each in (*records, *self.read_only, *self.writable) if place and _holds(each, place)]
         if place and max(around, key=lambda each: len(each.uri), default=None) in allowed:
             return place
-        raise ForbiddenError(
-            f"The service may not {verb} {text!r}. It may {verb} under {', '.join(map(str, allowed))}."
-        )
+        may = f"It may {verb} under {', '.join(map(str, allowed))}." if allowed else "It was given no --allow prefix."
+        raise ForbiddenError(f"The service may not {verb} {text!r}. {may}")
 
 
 def _real(text: str) -> Location | None:

@@ -10,8 +10,10 @@ class Settings:
     model: str | None = None
     """A folder or an MLflow URI. An alias is followed as it moves."""
     model_poll_seconds: float = 10
-    key_file: str | None = None
-    ledger: str | None = None
+    key_file: tuple[str, ...] = ()
+    ledger: tuple[str, ...] = ()
+    """The first gets the rows, and all are consulted. With none, the machine's default does both."""
+    no_ledger: bool = False
     allow: tuple[str, ...] = ()
     """Prefixes that batches may read and write."""
     allow_read: tuple[str, ...] = ()
@@ -35,8 +37,8 @@ class Settings:
         for name, least in (("queue", 0), ("gpus", 0), ("max_replicas", self.min_replicas)):
             if (value := getattr(self, name)) is not None and not value >= least:
                 raise InputError(f"{name} must be at least {least}, not {value}.")
-        if self.allow_read and not self.allow:
-            raise InputError("Batches need somewhere to write: give `allow` as well as `allow_read`.")
+        if self.ledger and self.no_ledger:
+            raise InputError("`ledger` and `no_ledger` exclude each other.")
 
     @property
     def places(self) -> dict[str, int]:

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
-from pipelines.isolation import Isolated, StartError
+from pipelines.isolation import Isolated
 from pipelines.service.credentials import TOKEN_VARIABLE
 from pipelines.service.settings import Settings
-from pipelines.service.tasks import Task, UnavailableError, UploadWork
+from pipelines.service.upload_work import Upload, UploadWork
 
 Answer = asyncio.Future[dict[str, Any]]
 
@@ -20,11 +19,11 @@ Answer = asyncio.Future[dict[str, Any]]
 class _Worker:
     """A process, and the one thread that talks to it."""
 
-    def __init__(self, settings: Settings, key: Key, model_folder: Path) -> None:
+    def __init__(self, settings: Settings, keys: tuple[Key, ...], model_folder: Path) -> None:
         self._process = Isolated(
             UploadWork,
             settings,
-            key,
+            keys,
             model_folder,
             stall_seconds=settings.stall_seconds,
             on_report=lambda: None,
@@ -33,18 +32,8 @@ class _Worker:
         self._thread = ThreadPoolExecutor(1)
         self.ready = self._thread.submit(self._process.call, "ready")
 
-    def submit(self, task: Task) -> Future[dict[str, Any]]:
-        return self._thread.submit(self._run, task)
-
-    def _run(self, task: Task) -> dict[str, Any]:
-        try:
-            return self._process.call("run", task)
-        except StartError as error:
-            raise UnavailableError(str(error)) from error
-        except UnavailableError:
-            raise
-        except FlowMarkError as error:  # A crash or a hang counts as the upload's fault.
-            raise InputError(str(error)) from error
+    def submit(self, upload: Upload) -> Future[dict[str, Any]]:
+        return self._thread.submit(self._process.call, "run", upload)
 
     def close(self) -> None:
         self._process.abort()
@@ -55,18 +44,18 @@ class _Worker:
 class Workers:
     """The lanes limit how many are in use. One more is kept ready, so that a request seldom waits for a start."""
 
-    def __init__(self, settings: Settings, key: Key, model_folder: Path) -> None:
-        self._settings, self._key = settings, key
-        self._idle = [_Worker(settings, key, model_folder)]
+    def __init__(self, settings: Settings, keys: tuple[Key, ...], model_folder: Path) -> None:
+        self._settings, self._keys = settings, keys
+        self._idle = [_Worker(settings, keys, model_folder)]
         self._idle[0].ready.result()
 
     @contextmanager
-    def started(self, task: Task) -> Iterator[Answer]:
+    def started(self, upload: Upload) -> Iterator[Answer]:
         """Leaving the block before the answer has come kills the worker."""
         if len(self._idle) == 1:
-            self._idle.insert(0, _Worker(self._settings, self._key, task.model_folder))
+            self._idle.insert(0, _Worker(self._settings, self._keys, upload.model.folder))
         worker = self._idle.pop()
-        answer = asyncio.wrap_future(worker.submit(task))
+        answer = asyncio.wrap_future(worker.submit(upload))
         try:
             yield answer
         finally:

@@ -1,10 +1,12 @@
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from pipelines.ray_internals import reread_settings
 from tests.footage import scene, write_video
+from tests.pipelines.installs import install, unpacked_wheel
 from tests.pipelines.processes import free_port
 from tests.pipelines.servers import minio_server, ray_head
 
@@ -13,9 +15,11 @@ from tests.pipelines.servers import minio_server, ray_head
 def pytest_collection_modifyitems(items):
     """For `-n 2 --dist loadgroup`: no slow fixture is made twice, and no slow file is left to the end."""
     items.sort(key=lambda item: not item.path.is_relative_to(Path(__file__).parent))
-    on_head = {item.module for item in items if "head" in item.fixturenames}
+    shared = {item.module: name for item in items for name in ("wheel", "head") if name in item.fixturenames}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("head" if item.module in on_head else item.module.__name__))
+        item.add_marker(pytest.mark.xdist_group(shared.get(item.module, item.module.__name__)))
+        if {"head", "minio"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.cluster)
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +37,17 @@ def media(tmp_path_factory):
     (folder / "credits.csv").write_text("file,author\n")
     (folder / ".DS_Store").write_bytes(b"\0\0\0\1Bud1")
     return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return unpacked_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="session")
+def installed(wheel, tmp_path_factory):
+    """Gives the `bin` of an environment with the wheel and one extra, or with "" for none."""
+    return cache(lambda extra: install(wheel, extra, tmp_path_factory.mktemp("venv")))
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,8 @@
-"""The README's examples, run in an empty folder on the installed wheel."""
+"""The README's examples, run in an empty folder on the wheel with its `cluster` extra, and so without torch."""
 
 import re
 import shlex
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,31 +22,21 @@ EXAMPLES = [
 ONLY_PARSED = ("train", "serve", "promote")
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    for package in ("flowmark", "pipelines"):
-        shutil.copytree(CHECKOUT / package, folder / "source" / package, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(CHECKOUT / name, folder / "source")
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--disable-pip-version-check"]
-    install = [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", folder / "site", folder / "source"]
-    subprocess.run(install, check=True)
-    return folder / "site"
-
-
 def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["flowmark", "pipelines"])
-def test_the_wheel_holds_every_file(package, installed):
-    assert files_in(installed / package) == files_in(CHECKOUT / package)
+def test_the_wheel_holds_every_file(package, wheel):
+    assert files_in(wheel / package) == files_in(CHECKOUT / package)
 
 
+@pytest.mark.slow
+@pytest.mark.cluster
 def test_the_examples_run(installed, tmp_path):
-    environment = user_environment(tmp_path) | {"PYTHONPATH": str(installed)}
-    environment["PATH"] = f"{installed / 'bin'}:{environment['PATH']}"
+    environment = user_environment(tmp_path) | {"PYTHONPATH": ""}
+    environment["PATH"] = f"{installed('cluster')}:{environment['PATH']}"
     printed = {}
     for words in EXAMPLES:
         if words[0] in ("mkdir", "cp") or (words[0] == "flowmark" and words[1] not in ONLY_PARSED):

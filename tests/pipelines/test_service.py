@@ -16,8 +16,10 @@ from tests.footage import frames_of, write_video
 from tests.pipelines.processes import free_port, is_healthy, serving, user_environment
 from tests.service.clients import busy_worker, posting, wait_for
 
+pytestmark = [pytest.mark.slow, pytest.mark.cluster]
+
 TOKEN = "a-token-only-for-tests"
-ID = "00112233aabbccdd"
+ID, BATCH_ID = "00112233aabbccdd", "ffeeddcc99887766"
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Service:
         return found
 
     def uploads(self):
-        return list(self.temporary.glob("flowmark-scratch-*/*/the upload"))
+        return list(self.temporary.glob("flowmark-scratch-*/flowmark-scratch-*/*/the upload"))
 
     def frozen_worker(self):
         scratch = wait_for(self.uploads)[0].parents[1]
@@ -54,7 +56,7 @@ def service(minio, key, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("service"), free_port()
     url, output = f"http://127.0.0.1:{port}", folder / "stderr"
     command = ["flowmark", "serve", "--port", str(port), "--max-replicas", "1", "--batch-workers", "1"]
-    command += ["--allow", "s3://videos/service"] if minio else []
+    command += ["--allow", "s3://videos/service", "--ledger", "s3://videos/service-records"] if minio else []
     with (
         tempfile.TemporaryDirectory() as temporary,  # Ray's sockets need a short path.
         output.open("w") as stderr,
@@ -127,8 +129,9 @@ def test_a_batch_outlives_every_replica(service, minio, clip):
     for name, content in contents.items():
         s3.put_object(Bucket="videos", Key=f"service/in/{name}", Body=content)
     files = [{"source": f"s3://videos/service/in/{name}"} for name in contents]
-    files[1]["id"] = ID
-    queued = service.client.post("/v1/batches", json={"destination": "s3://videos/service/out", "files": files})
+    files[1] |= {"id": BATCH_ID, "labels": {"to": "acme"}}
+    batch = {"destination": "s3://videos/service/out", "files": files, "labels": {"to": "all", "season": "spring"}}
+    queued = service.client.post("/v1/batches", json=batch)
     assert queued.status_code == 202
 
     def status(wanted):
@@ -147,7 +150,10 @@ def test_a_batch_outlives_every_replica(service, minio, clip):
     assert all(file in after["files"] for file in before["files"] if file["status"] == "marked")
     assert "truncated" in after["files"][3]["error"]
     copy = s3.get_object(Bucket="videos", Key="service/out/b.mp4")["Body"].read()
-    assert service.client.post("/v1/detect", content=copy).json()["id"] == after["files"][1]["id"] == ID
+    found = service.client.post("/v1/detect", content=copy).json()
+    assert found["id"] == after["files"][1]["id"] == BATCH_ID
+    assert found["original"]["source"] == "s3://videos/service/in/b.mp4"
+    assert found["original"]["labels"] == {"to": "acme", "season": "spring"}
 
 
 def test_sigterm_lets_requests_finish_and_leaves_nothing_behind(service, clip, key):
@@ -162,7 +168,7 @@ def test_sigterm_lets_requests_finish_and_leaves_nothing_behind(service, clip, k
     assert service.process.wait(120) == 0
     assert not [each for each in psutil.wait_procs(family, 10)[1] if each.status() != psutil.STATUS_ZOMBIE]
     assert not list(service.temporary.glob("flowmark-scratch-*"))
-    [said] = [line for line in service.output.read_text().splitlines() if "A worker died" not in line]
+    [said] = service.output.read_text().splitlines()
     assert key.fingerprint in said
 
     logs = [path.read_bytes() for path in service.temporary.rglob("*") if path.is_file()]

@@ -1,3 +1,4 @@
+import pytest
 import yaml
 
 from tests.pipelines.commands import CHECKOUT
@@ -5,6 +6,7 @@ from tests.pipelines.processes import free_port
 from tests.service.clients import wait_for
 
 
+@pytest.mark.slow
 def test_the_config_deploys_nothing_on_another_address_without_a_token(joined):
     from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 

@@ -10,6 +10,7 @@ import uvicorn
 
 from pipelines.service.app import create_app
 from pipelines.service.credentials import Credentials
+from pipelines.service.errors import log
 from pipelines.service.settings import Settings
 from tests.footage import frames_of, write_video
 
@@ -17,11 +18,12 @@ TOKEN = "only-for-tests"
 
 
 @contextmanager
-def running(key, token=TOKEN, **settings):
+def running(*keys, **settings):
     """A client of a new service. Its `state` is the application's."""
-    app = create_app(Settings(**settings), Credentials(key, token), "test")
+    settings.setdefault("no_ledger", "ledger" not in settings)
+    app = create_app(Settings(**settings), Credentials(keys, TOKEN), "test")
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    headers = {"Authorization": f"Bearer {TOKEN}"}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -46,3 +48,11 @@ def still(sample_clip, tmp_path_factory):
     path = tmp_path_factory.mktemp("still") / "still.png"
     frames_of(sample_clip, 1, (640, 360))[0].to_image().save(path)
     return path.read_bytes()
+
+
+@pytest.fixture
+def service_log(caplog, monkeypatch):
+    # Earlier use of Ray leaves its loggers quiet, and cut off from the root, where caplog listens.
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    caplog.set_level("WARNING", log.name)
+    return caplog

@@ -1,5 +1,6 @@
 """Addresses, prefixes and settings: what is decided before any file is opened."""
 
+import pkgutil
 import socket
 
 import pytest
@@ -72,6 +73,8 @@ def test_without_a_token_other_sites_cannot_use_a_local_browser(headers, status)
         (["--port", "70000"], "0 to 65535"),
         (["--port", "0", "--model", "absent"], "not a model folder"),
         (["--port", "0", "--allow", "gs://videos"], "s3://BUCKET/PREFIX"),
+        (["--ledger", "a", "--no-ledger"], "exclude each other"),
+        (["--port", "0", "--ledger", "new", "--ledger", "absent"], "no ledger at absent"),
         (["--workers", "0"], "workers must be above 0"),
         (["--min-replicas", "3", "--max-replicas", "2"], "at least 3"),
     ],
@@ -95,9 +98,9 @@ def test_serve_makes_no_key_and_says_how_to_get_one(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 def test_the_serve_config_is_valid_and_takes_no_secret():
-    from ray._common.utils import import_attr
     from ray.serve.schema import ServeDeploySchema
 
     from pipelines.service.proxy import CONTROLLER_OPTIONS
@@ -105,8 +108,9 @@ def test_the_serve_config_is_valid_and_takes_no_secret():
     config = yaml.safe_load((CHECKOUT / "infra/serve.yaml").read_text())
     assert config["controller_options"] == CONTROLLER_OPTIONS
     [app] = ServeDeploySchema.model_validate(config).applications
-    build = import_attr(app.import_path)
+    build = pkgutil.resolve_name(app.import_path)
     scaling = build(app.args)._bound_deployment._deployment_config.autoscaling_config
+    assert build({"ledger": "s3://videos/marked", "key_file": "/keys/one", "model": None})
     assert (scaling.min_replicas, scaling.max_replicas) == (2, 16)
     with pytest.raises(InputError, match="Unknown settings: token") as refusal:
         build({"token": "hunter2"})

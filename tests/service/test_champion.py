@@ -2,19 +2,21 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from flowmark.model.folder import DECODER_GRAPH, SHIPPED
 from pipelines import registry
-from pipelines.service.errors import log
 from pipelines.tracking import Experiment
 from tests.service.clients import wait_for
 from tests.service.conftest import running
 
 
-def test_a_new_champion_drops_no_request_and_a_broken_one_is_passed_over(key, still, tmp_path, monkeypatch, caplog):
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_a_new_champion_drops_no_request_and_a_broken_one_is_passed_over(
+    key, still, tmp_path, monkeypatch, service_log
+):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    # Earlier use of Ray leaves its loggers quiet, and cut off from the root, where caplog listens.
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    caplog.set_level("WARNING", log.name)
     experiment = Experiment()
     broken = shutil.copytree(SHIPPED, tmp_path / "broken")
     (broken / DECODER_GRAPH).write_bytes(b"not a graph")
@@ -39,7 +41,7 @@ def test_a_new_champion_drops_no_request_and_a_broken_one_is_passed_over(key, st
         asking = pool.submit(keep_asking)
         try:
             promote("2")
-            wait_for(lambda: answers and "Still serving models:/flowmark/1" in caplog.text)
+            wait_for(lambda: answers and "Still serving models:/flowmark/1" in service_log.text)
             promote("3")
             wait_for(lambda: answers[-1].headers["x-flowmark-model"] == "models:/flowmark/3")
         finally:

@@ -2,12 +2,16 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from tests.service.clients import busy_worker, wait_for
 from tests.service.conftest import running
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -29,15 +33,30 @@ def frozen_worker(client, known=()):
     return worker
 
 
-def test_a_crash_fails_one_request(client, embed, still):
+@pytest.mark.parametrize(
+    ("end", "status", "cause"), [(signal.SIGSEGV, 422, "crashed"), (signal.SIGKILL, 503, "memory")]
+)
+def test_a_workers_death_fails_one_request(client, embed, still, end, status, cause):
     answer, crashed = embed(client), []
     for _ in range(2):  # A single crash is put down to the machine, and the file is tried again.
         crashed.append(worker := frozen_worker(client, crashed))
-        worker.send_signal(signal.SIGSEGV)
-        worker.resume()
-    assert answer.result().status_code == 422
-    assert "crashed" in answer.result().json()["error"]
+        worker.send_signal(end)
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
+    assert answer.result().status_code == status
+    assert cause in answer.result().json()["error"]
     assert client.post("/v1/detect", content=still).status_code == 200
+
+
+def test_a_bug_in_a_worker_is_a_500_with_its_traceback_in_the_log(client, still, monkeypatch, service_log):
+    with monkeypatch.context() as patch:
+        patch.setattr(client.state.champion, "current", replace(client.state.champion.current, folder=1j))
+        answer = client.post("/v1/detect", content=still)
+    assert answer.status_code == 500
+    assert "TypeError" not in answer.text
+    assert "TypeError" in service_log.text and 'upload_work.py", line' in service_log.text
+    assert client.post("/v1/detect", content=still).status_code == 200
+    assert 'route="/v1/detect",status="500"} 1.0' in client.get("/metrics").text
 
 
 @pytest.mark.parametrize(("limit", "cause"), [("stall_seconds", "hung"), ("time_limit_seconds", "limit of 2 s")])

@@ -3,23 +3,26 @@
 import json
 import mimetypes
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse
 
-from pipelines.service.answers import DetectAnswer, VerifyAnswer
-from pipelines.service.errors import refusals
+from flowmark.detection import Detection
+from flowmark.verification import Verification
+from pipelines.service.errors import JsonAnswer, refusals
 from pipelines.service.gate import declared_bytes
-from pipelines.service.lanes import Lanes
+from pipelines.service.lanes import Body, Lanes
 from pipelines.service.models import Champion
-from pipelines.service.options import DetectOptions, EmbedOptions, VerifyOptions
-from pipelines.service.tasks import UPLOAD, Options, Task
+from pipelines.service.schemas import DetectOptions, EmbedOptions, VerifyOptions
+from pipelines.service.upload_work import UPLOAD, Options, Upload
 
 _DOWNLOAD_CHUNK_BYTES = 1 << 20  # Each chunk is a message through Ray.
+MAX_LIST_BYTES = 2000  # Common proxies take 4 kB of headers in all.
+_NEWER_TYPES = {".webp": "image/webp", ".apng": "image/apng", ".hif": "image/heif"}  # Than Python 3.11's table.
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _FILE_BODY = {
     "requestBody": {
@@ -36,16 +39,25 @@ _EMBED_HEADERS = {
     "strength": "As asked, unless the mark had to be strengthened to read back.",
     "margin": "How many standard deviations a bit stood clear of the noise.",
     "codec": "Of the output.",
-    "not_carried": "A JSON list of what the output lacks.",
+    "not_carried": "A JSON list of what the output lacks. A long one is cut short; the ledger has all.",
     "previous_id": "Another ID that the upload carried under this key, if any.",
     "model": "The model that did the work.",
 }
 
-router = APIRouter(prefix="/v1", tags=["files"], responses=refusals(408, 413, 415, 422, 429, 503))
+router = APIRouter(prefix="/v1", tags=["files"], responses=refusals(408, 413, 415, 422, 429, 500, 503))
 
 
 def _header(field: str) -> str:
     return f"X-FlowMark-{field.replace('_', '-').title()}"
+
+
+def fitted(entries: Sequence[str]) -> list[str]:
+    """As many entries as fit in a header, and then the number of the others. A file chooses their number and length."""
+    kept: list[str] = []
+    for entry in entries:
+        if len(json.dumps([*kept, entry])) <= MAX_LIST_BYTES:
+            kept.append(entry)
+    return kept + [f"and {len(entries) - len(kept):,} more, too long for a header"] * (len(kept) < len(entries))
 
 
 @dataclass(frozen=True)
@@ -59,14 +71,13 @@ class Uploads:
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "Send the file itself as the body, not a form: curl --data-binary @FILE")
 
-        async def upload() -> None:
+        async def save() -> None:
             with (folder / UPLOAD).open("wb") as file:
                 async for chunk in request.stream():
                     file.write(chunk)
 
-        model = self.champion.current
-        answer = await self.lanes.run(Task(options, folder, model.folder), declared_bytes(request.headers), upload)
-        return answer, model.name
+        model, body = self.champion.current, Body(declared_bytes(request.headers), request.scope["pace"], save)
+        return await self.lanes.run(Upload(options, folder, model), body), model.name
 
 
 async def _request_folder(request: Request) -> AsyncIterator[Path]:
@@ -96,32 +107,32 @@ Folder = Annotated[Path, Depends(_request_folder)]
 async def embed(request: Request, options: Annotated[EmbedOptions, Query()], folder: Folder) -> FileResponse:
     """A marked copy, read back before it is sent."""
     answer, model = await request.app.state.uploads.process(request, folder, options)
-    answer["model"] = model
+    answer |= {"model": model, "not_carried": fitted(answer["not_carried"])}
     headers = {
         _header(field): value if isinstance(value, str) else json.dumps(value)
         for field in _EMBED_HEADERS
         if (value := answer[field]) is not None
     }
     name = answer["output"]
-    kind = mimetypes.guess_type(name)[0] or ""
+    kind = _NEWER_TYPES.get(Path(name).suffix) or mimetypes.guess_type(name)[0] or ""
     kind = kind if kind.startswith(("video/", "image/")) else "application/octet-stream"
     response = FileResponse(folder / name, headers=headers, media_type=kind, filename=name)
     response.chunk_size = _DOWNLOAD_CHUNK_BYTES
     return response
 
 
-@router.post("/detect", response_model=DetectAnswer, openapi_extra=_FILE_BODY)
-async def detect(request: Request, options: Annotated[DetectOptions, Query()], folder: Folder) -> JSONResponse:
+@router.post("/detect", response_model=Detection, openapi_extra=_FILE_BODY)
+async def detect(request: Request, options: Annotated[DetectOptions, Query()], folder: Folder) -> JsonAnswer:
     """The file's ID, as `flowmark detect --json` gives it. A file without a mark also gets 200."""
     return await _read(request, folder, options)
 
 
-@router.post("/verify", response_model=VerifyAnswer, openapi_extra=_FILE_BODY)
-async def verify(request: Request, options: Annotated[VerifyOptions, Query()], folder: Folder) -> JSONResponse:
+@router.post("/verify", response_model=Verification, openapi_extra=_FILE_BODY)
+async def verify(request: Request, options: Annotated[VerifyOptions, Query()], folder: Folder) -> JsonAnswer:
     """How a marked video was re-cut, as `flowmark verify --json` gives it. Every verdict gets 200."""
     return await _read(request, folder, options)
 
 
-async def _read(request: Request, folder: Path, options: Options) -> JSONResponse:
+async def _read(request: Request, folder: Path, options: Options) -> JsonAnswer:
     answer, model = await request.app.state.uploads.process(request, folder, options)
-    return JSONResponse(answer, headers={_header("model"): model})
+    return JsonAnswer(answer, headers={_header("model"): model})

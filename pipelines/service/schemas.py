@@ -1,0 +1,127 @@
+"""What requests and answers hold. These both check the input and describe it in the OpenAPI document."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from flowmark.format.payload import parse_id
+from flowmark.ledger import check_labels
+from flowmark.marking.marker import MAX_STRENGTH
+from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.stills.writing import STILL_SUFFIXES
+from flowmark.media.writing.encoders import Encoding
+
+MAX_BATCH_FILES = 10_000
+CONTAINER_NAMES = [suffix.removeprefix(".") for suffix in (*CONTAINERS, *STILL_SUFFIXES)]
+
+Id = Annotated[str, AfterValidator(parse_id)]
+Labels = Annotated[dict[str, str], AfterValidator(lambda labels: check_labels(labels))]
+
+
+class Strict(BaseModel):
+    # A misspelt `id` must not quietly give a random one.
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, given: Any) -> Any:
+        """JSON can spell half of a surrogate pair, which no name, record or store can hold."""
+        try:
+            json.dumps(given, ensure_ascii=False, default=repr).encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{error.object[error.start]!a} is not a Unicode character") from None
+        return given
+
+
+class MarkOptions(Strict):
+    strength: float = Field(default=1.0, gt=0, le=MAX_STRENGTH, description="Scales the mark.")
+    codec: str | None = Field(default=None, description="Default: the source's.")
+    crf: float | None = Field(default=None, description="Default: visually transparent, 18 for H.264.")
+    preset: str | None = Field(default=None, description="Encoder speed, by x264's names. Default: medium.")
+    lossless: bool = False
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.codec, self.crf, self.preset, self.lossless)
+
+    @model_validator(mode="after")
+    def _can_be_encoded(self) -> "MarkOptions":
+        _ = self.encoding
+        return self
+
+
+class EmbedOptions(MarkOptions):
+    id: Id | None = Field(default=None, description="16 hex digits, or 28 to fill the whole word. Default: random.")
+    container: Literal[tuple(CONTAINER_NAMES)] | None = Field(  # type: ignore[valid-type]
+        default=None, description="Default: the upload's own."
+    )
+    label: list[str] = Field(default=[], description="NAME=VALUE, recorded with the ID in the ledger. Repeatable.")
+    name: str = Field(default="upload", max_length=255, description="What the ledger calls the file.")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels: dict[str, str] = {}
+        for name, equals, value in (each.partition("=") for each in self.label):
+            if not equals or labels.setdefault(name, value) != value:
+                raise ValueError("Give each label once, as label=NAME=VALUE")
+        return check_labels(labels)
+
+    @model_validator(mode="after")
+    def _has_good_labels(self) -> "EmbedOptions":
+        _ = self.labels
+        return self
+
+
+class ReadOptions(Strict):
+    expect: list[Id] = Field(default=[], description="Confirm this ID; works on more damaged copies. Repeatable.")
+
+
+class DetectOptions(ReadOptions):
+    scan_all: bool = Field(default=False, description="Read the whole file, and list every ID with its times.")
+
+
+class VerifyOptions(ReadOptions):
+    frames: int | None = Field(default=None, ge=1, description="The original's frame count, to check the end too.")
+
+
+class BatchFile(Strict):
+    source: str = Field(description="An s3:// URI or absolute path under an allowed prefix.")
+    output: str | None = Field(default=None, description="A name under `destination`. Default: the source's file name.")
+    id: Id | None = None
+    labels: Labels = Field(default={}, description="Added to the batch's, and winning over them.")
+
+
+class BatchRequest(MarkOptions):
+    destination: str = Field(description="The folder for the outputs and their ledger.")
+    files: list[BatchFile] = Field(min_length=1, max_length=MAX_BATCH_FILES)
+    labels: Labels = Field(default={}, description="Recorded with each file's ID in the ledger.")
+
+
+class FileResult(BaseModel):
+    source: str
+    output: str
+    status: Literal["waiting", "marked", "failed"]
+    id: str | None = None
+    frames: int | None = None
+    psnr: float | None = None
+    not_carried: str | None = None
+    error: str | None = None
+
+
+class BatchStatus(BaseModel):
+    id: str
+    status: Literal["queued", "running", "done", "failed"] = Field(
+        description="`done` when every file has been marked or has failed; `failed` when the batch could not be run."
+    )
+    model: str | None = Field(description="Fixed when the batch starts.")
+    error: str | None = Field(description="Why the batch failed, or why it is waiting to be tried again.")
+    waiting: int
+    marked: int
+    failed: int
+    files: list[FileResult]
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+    model: str = Field(description="The MLflow version, or else the fingerprint of the weights.")

@@ -75,6 +75,12 @@ def detect_pictures(pictures: Iterable[Picture], model: Model, key: Key, expect:
     return scan_pictures(pictures, model, Identifier(Search.of(key, expect)))
 
 
+def glance(path: Path, track: int, model: Model, search: Search) -> Detection | None:
+    """`detect`'s first quick look alone. None says nothing about the file."""
+    detection = _glance(path, track, model, Identifier(search))
+    return detection and traced(detection, search)
+
+
 def prove_grids(
     grids: np.ndarray, model: Model, key: Key, expect: str | None = None, limit: float = FALSE_ALARM_LIMIT
 ) -> tuple[str | None, float]:

@@ -13,7 +13,6 @@ from flowmark.format.payload import Code
 from flowmark.keys import Key
 from flowmark.timeline.anchors import find_anchors
 from flowmark.timeline.chips import FrameNotes
-from flowmark.timeline.sequence import SequenceDecoder
 from flowmark.timeline.verdict import judge
 
 KEY = Key(bytes(range(32)))
@@ -21,7 +20,7 @@ CODE, WORD = IndexCode(KEY), Code(KEY).word("0123456789abcdef")
 FOREIGN = -1
 
 
-def judged(shown, strength=9.0, seed=0, original_frames=None, novel=(), echoed=None):
+def judged(shown, strength=9.0, seed=0, original_frames=None, novel=(), echoed=None, copies_show=True):
     """`shown` is the index that each frame shows; `strength` is in standard deviations, for all frames or for each."""
     shown = np.array(shown)
     rng = np.random.default_rng(seed)
@@ -31,9 +30,11 @@ def judged(shown, strength=9.0, seed=0, original_frames=None, novel=(), echoed=N
         chips += (echoed >= 0)[:, None] * np.float32(0.7) * CODE.chips(echoed) * CODE.cover(WORD)
     novelty = 2.0 * np.diff(shown == FOREIGN, prepend=False)
     novelty[list(novel)] = 2.0
-    is_copy = (np.diff(shown, prepend=-9) == 0) & (shown != FOREIGN)
+    is_copy = (np.diff(shown, prepend=-9) == 0) & (shown != FOREIGN) & copies_show
+    if np.isscalar(strength):
+        chips[is_copy] = chips[np.flatnonzero(is_copy) - 1]
     notes = FrameNotes(chips, novelty, is_copy, np.zeros(len(shown), bool), np.arange(len(shown))[:, None])
-    return judge(find_anchors(SequenceDecoder(CODE, WORD, chips, novelty), notes), notes, (), original_frames)
+    return judge(find_anchors(CODE, WORD, notes), notes, (), original_frames)
 
 
 def named(timeline):
@@ -95,6 +96,17 @@ def test_a_frame_that_shows_its_neighbours_index_better_than_its_own_is_no_dupli
     assert not any(edit.added for edit in timeline.edits)
 
 
+@pytest.mark.parametrize("readable", [slice(48, 56), slice(30, 38), slice(0, 8), slice(0, 96)])
+@pytest.mark.parametrize("original_frames", [None, 80])
+def test_a_change_of_rate_is_never_taken_for_other_footage(readable, original_frames):
+    """A screen filmed at 30 frames a second, on which the index shows only now and then."""
+    strength = np.zeros(96)
+    strength[readable] = 9
+    timeline = judged([n * 25 // 30 for n in range(96)], strength, original_frames=original_frames, copies_show=False)
+    assert [edit.kind for edit in timeline.edits] in ([], ["speed"], ["interpolation"])
+    assert timeline.verdict == ("edited" if strength.all() else "undetermined")
+
+
 def test_an_erased_stretch_is_undetermined_and_gets_no_index():
     strength = np.full(100, 9.0)
     strength[40:60] = 0
@@ -105,6 +117,12 @@ def test_an_erased_stretch_is_undetermined_and_gets_no_index():
     assert timeline.granularity in (24, 48)
 
 
+def test_a_last_frame_that_echoes_the_next_one_is_no_drop():
+    """The end was trimmed, and the codec had built this frame from one that is gone."""
+    frames = np.arange(40)
+    assert not judged(frames, np.where(frames == 39, 6, 12), echoed=np.where(frames == 39, 40, -1)).edits
+
+
 def test_a_frame_overwritten_by_other_footage_gets_no_index():
     timeline = judged([*span(0, 30), FOREIGN, *span(31, 60)])
     assert timeline.verdict == "undetermined"
@@ -112,12 +130,13 @@ def test_a_frame_overwritten_by_other_footage_gets_no_index():
 
 
 def test_indices_count_on_past_the_wrap():
-    shown = span(0, 65_530) + span(65_545, 66_000)
+    shown = span(65_400, 65_530) + span(65_545, 65_600)
     timeline = judged(shown, strength=14)
-    assert [(edit.kind, edit.start, edit.removed) for edit in timeline.edits] == [("cut", 65_530, 15)]
+    assert [(e.kind, e.start, e.removed) for e in timeline.edits] == [("trim_start", 0, 65_400), ("cut", 130, 15)]
     assert timeline.indices == shown
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.floats(0, 14), st.sampled_from([2, 4, 8, 32]), st.floats(0, 1))
 def test_codec_echoes_and_erasures_never_make_an_edit(seed, strength, group, echo_share):
     rng = np.random.default_rng(seed)
@@ -128,6 +147,7 @@ def test_codec_echoes_and_erasures_never_make_an_edit(seed, strength, group, ech
     assert judged(shown, strengths, seed).verdict != "edited"
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6))
 def test_noise_alone_is_undetermined(seed):
     timeline = judged(span(0, 64), 0, seed)
@@ -135,6 +155,7 @@ def test_noise_alone_is_undetermined(seed):
     assert timeline.granularity is None
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([0.1, 0.3, 0.5]))
 def test_scattered_drops_are_all_counted(seed, share):
     rng = np.random.default_rng(seed)
@@ -144,6 +165,7 @@ def test_scattered_drops_are_all_counted(seed, share):
     assert sum(edit.removed for edit in timeline.edits) == 60 - len(shown)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.integers(1, 12), st.integers(0, 30))
 def test_footage_put_in_place_of_a_cut_gets_no_index(seed, added, more_removed):
     shown = [*span(0, 10), *span(12, 30), *[FOREIGN] * added, *span(30 + added + more_removed, 110)]

@@ -18,7 +18,7 @@ from numpy.random import Generator
 from flowmark.media.round_trip import EXACT_CONVERSION, CodecName, round_trip
 
 Frames = list[av.VideoFrame]
-Edit = Callable[[np.ndarray, Generator], np.ndarray]
+PictureChange = Callable[[np.ndarray, Generator], np.ndarray]
 """Makes a new [H, W, 3] uint8 RGB picture from another. Every frame of a clip gets a generator in the same state."""
 
 GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
@@ -63,7 +63,7 @@ class Distortion:
     name: str
     family: str
     compression: Transcode | Jpeg | None = None
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[PictureChange, ...] = ()
 
     def apply(self, frames: Frames, rng: Generator) -> Frames:
         """The distorted clip, in any pixel format. `frames` is left as it was."""
@@ -96,7 +96,7 @@ def _pictures(frames: Frames) -> Iterator[np.ndarray]:
         yield reformatter.reformat(frame, format="rgb24", interpolation=EXACT_CONVERSION, threads=1).to_ndarray()
 
 
-def _edited(pictures: Iterable[np.ndarray], edits: Sequence[Edit], rng: Generator) -> Frames:
+def _edited(pictures: Iterable[np.ndarray], edits: Sequence[PictureChange], rng: Generator) -> Frames:
     seed = rng.integers(2**63)
     frames = []
     for rgb in pictures:

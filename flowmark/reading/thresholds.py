@@ -9,6 +9,8 @@ SHOWN = 3.0
 """Chance reaches it once in 740. For a single question with one candidate: below it, that candidate is absent."""
 CARRIED = 4.0
 """Once in 32,000. For a question that is put to every sample or frame of a long file."""
+STANDS_OUT = 4.6
+"""The best of all 65,536 indices reaches it by chance in one frame of 8, so it is worth following up, and no more."""
 PLAIN = 6.0
 """Once in a billion, so not by chance even among all 65,536 indices. Nothing is gained by reading more closely."""
 LOUD = 9.0

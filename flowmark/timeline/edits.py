@@ -14,6 +14,9 @@ FOREIGN_KIND, DUPLICATE_KIND, INTERPOLATED_KIND = "insert", "duplicate", "interp
 _LONGEST_DROP = 5
 _TRAIN_EDITS = 5
 _TRAIN_SPACING = 30
+_WIDEST_RATE = 6
+_RATE_TOLERANCE = 1.5
+"""Half a frame of rounding, and one more for a frame that shows a dropped neighbour's index."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,33 @@ def name_edits(
         if (len(foreign) or not in_step) and high > low:
             missing = high - low - 1 - int(np.diff(np.searchsorted(elsewhere, [low + 1, high]))[0])
             edits += _count_change(unread, missing, (before, after), low + 1, notes)
-    return _merge_trains(_merge_frayed_cuts(sorted(edits, key=lambda edit: (edit.start, edit.end))))
+    edits = _merge_trains(_merge_frayed_cuts(sorted(edits, key=lambda edit: (edit.start, edit.end))))
+    return edits if is_foreign.any() else _allowing_for_a_new_rate(edits, indices, original_frames)
+
+
+def _allowing_for_a_new_rate(edits: list[Edit], indices: np.ndarray, original_frames: int | None) -> list[Edit]:
+    """If the indices lie on one sloping line, a change of rate explains them, and no other edit is proved.
+
+    Where few frames can be read, it would otherwise look like a cut or an insertion in each gap between them.
+    """
+    known = indices != UNKNOWN
+    beats = [e.kind for e in edits if e.kind in ("speed", INTERPOLATED_KIND) and e.added + e.removed >= _TRAIN_EDITS]
+    if not edits or not (beats or known.mean() < 0.5):
+        return edits
+    line = indices.copy()
+    line[0] = indices[0] if known[0] else 0
+    line[-1] = indices[-1] if known[-1] or original_frames is None else original_frames - 1
+    frames = np.flatnonzero(line != UNKNOWN)
+    if len(frames) < 2:
+        return edits
+    rate, first = np.polyfit(frames, line[frames], 1)
+    is_new = abs(rate - 1) > 1 / _TRAIN_SPACING and 1 / _WIDEST_RATE < rate < _WIDEST_RATE
+    if not is_new or np.abs(line[frames] - first - rate * frames).max() > _RATE_TOLERANCE:
+        return edits
+    head = [edit for edit in edits if edit.kind == "trim_start" and known[0]]
+    tail = [edit for edit in edits if edit.kind == "trim_end" and known[-1]]
+    train = [edit for edit in edits if edit not in head + tail]
+    return [*head, *([replace(_as_one(train), kind=beats[0])] if beats else []), *tail]
 
 
 def _backbone(indices: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from flowmark.schemes import scheme_of
 from flowmark.timeline.anchors import UNKNOWN, Anchors, find_anchors
 from flowmark.timeline.chips import ChipReader, FrameNotes
 from flowmark.timeline.edits import Edit
-from flowmark.timeline.sequence import SequenceDecoder, log_odds
+from flowmark.timeline.sequence import log_odds
 
 _EDGE_REACH = 12
 
@@ -53,8 +53,7 @@ def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage
         return Order(detection, None, nothing, notes, [], seconds, damaged)
 
     def anchors_of(proof: Proof) -> Anchors:
-        notes, code = chip_reader.finish(proof.key), IndexCode(search.keys[proof.key])
-        return find_anchors(SequenceDecoder(code, proof.word, notes.chips, notes.novelty), notes)
+        return find_anchors(IndexCode(search.keys[proof.key]), proof.word, chip_reader.finish(proof.key))
 
     own, splices = anchors_of(proof), []
     for other, segments in scan.segments().items():

@@ -1,4 +1,4 @@
-"""The likeliest sequence of indices. Single frames are often too faint to read; runs of them are not."""
+"""What each frame's chips say for each index, and where among all 65,536 a search should start."""
 
 import bisect
 from collections.abc import Iterator
@@ -7,17 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from flowmark.format.frame_index import INDEX_PERIOD, IndexCode
-from flowmark.timeline.chips import as_bytes
+from flowmark.reading.thresholds import PLAIN, STANDS_OUT
+from flowmark.timeline.chips import FrameNotes, as_bytes
 
-FOREIGN = -1
 _AMPLITUDES = np.array([0, 1, 2, 3, 5, 7, 9, 11.0])
 _AGREEMENTS = np.linspace(-12, 12, 241)
 _LOG_ODDS = np.log(np.exp(_AGREEMENTS[:, None] * _AMPLITUDES - _AMPLITUDES**2 / 2).mean(1))
-_PLAIN_AGREEMENT = 6.0
-_LONE_SEED_AGREEMENT = 4.6
+_ECHO_REACH = 16
+_TIED_WORTH, _LEAD_WORTH, _WORTH_RANGE = 2.0, 1.5, (1.0, 12.0)
+"""The log odds that one frame can give an index: when another shows it as well, more for each standard deviation by
+which it leads, and at least and at most. The most is less than a jump away and back again costs."""
 _RUN_SEED_LOG_ODDS = 13.0
-_SEED_REACH = 40
-_BEAM = 6
+"""A little over the log of 65,536, so that noise seldom seeds a run."""
+_SEED_REACH, _SEEDS_PER_FRAME = 40, 6
 _BATCH = 32
 _LONG_RUN = 4096
 
@@ -40,23 +42,23 @@ def wrapped(difference: np.ndarray) -> np.ndarray:
 
 
 class SequenceDecoder:
-    """`chips` [frames, chips] are as read. `novelty` is how unlike the frame before each one looks, 0 if usual."""
+    """The evidence of one video's frames for the indices of the video that has `word`."""
 
-    def __init__(self, code: IndexCode, word: np.ndarray, chips: np.ndarray, novelty: np.ndarray) -> None:
-        self._code, self._chips, self._novelty = code, chips.copy(), novelty
-        self.frames = len(chips)
-        self._cover = code.cover(word)[: chips.shape[1]]
+    def __init__(self, code: IndexCode, word: np.ndarray, notes: FrameNotes) -> None:
+        self._code, self._chips, self.frames = code, notes.chips.copy(), len(notes.chips)
+        self._cover = code.cover(word)[: notes.chips.shape[1]]
+        self._pictures = np.cumsum(~notes.is_copy)
         self._seeds = list(self._find_seeds())
         self._seed_frames = [seed.frame for seed in self._seeds]
 
-    def agreement(self, frames: np.ndarray | int, indices: np.ndarray) -> np.ndarray:
+    def agreement(self, frames: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """Standard normal where the frame does not have the index."""
-        if isinstance(frames, np.ndarray) and len(frames) > _LONG_RUN:
+        if len(frames) > _LONG_RUN:
             parts = zip(np.array_split(frames, 16), np.array_split(indices, 16), strict=True)
             return np.concatenate([self.agreement(*part) for part in parts])
         return np.sum(self._unit_chips(frames) * self._codewords(indices), -1)
 
-    def cross_agreement(self, frames: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    def cross_agreement(self, frames: np.ndarray | slice, indices: np.ndarray) -> np.ndarray:
         """Of every frame with every index."""
         return self._unit_chips(frames) @ self._codewords(indices).T
 
@@ -70,43 +72,26 @@ class SequenceDecoder:
             chips = (chips - others.mT @ np.linalg.solve(overlaps, others @ chips))[..., 0]
             self._chips[frames[part]] = as_bytes(chips)
 
-    def path(self, edit_price: float) -> np.ndarray:
-        """An index or FOREIGN for each frame, by beam search. A foreign frame remembers the index before it."""
-        frames = self.frames
-        kept = np.full((frames, 2 * _BEAM), FOREIGN, np.int32)
-        sources = np.zeros((frames, 2 * _BEAM), np.uint8)
-        last, foreign, totals = np.array([-1]), np.array([False]), np.zeros(1)
-        for frame in range(frames):
-            price = edit_price - min(1.5 * self._novelty[frame], edit_price / 2)
-            seeded, leaders = self._seeded(frame) % INDEX_PERIOD, last[:_BEAM]
-            indices = np.unique(np.concatenate([seeded, leaders, leaders + 1, leaders + 2]) % INDEX_PERIOD)
-            steps = wrapped(indices[:, None] - last)
-            prices = np.where(steps == 1, foreign * price / 2, price + 1.5 * np.log(np.maximum(np.abs(steps), 1)))
-            options = totals - np.where(steps == -1, min(price, 2.0), prices)
-            scores = np.concatenate(
-                [options.max(1) + log_odds(self.agreement(frame, indices)), totals - np.where(foreign, 0.2, price / 2)]
-            )
-            # A faint run takes many frames to earn back the price of its jump, so seeded ones have their own places.
-            ranking = np.argsort(-scores)
-            is_seeded = np.zeros(len(scores), bool)
-            is_seeded[np.searchsorted(indices, seeded)] = True
-            best = np.concatenate([ranking[:_BEAM], ranking[_BEAM:][is_seeded[ranking[_BEAM:]]][:_BEAM]])
-            sources[frame, : len(best)] = np.concatenate([options.argmax(1), np.arange(len(last))])[best]
-            last, foreign, totals = np.concatenate([indices, last])[best], best >= len(indices), scores[best]
-            kept[frame, : len(best)] = np.where(foreign, FOREIGN, last)
-        path, state = np.empty(frames, np.int64), 0
-        for frame in reversed(range(frames)):
-            path[frame], state = kept[frame, state], sources[frame, state]
-        return path
+    def own_log_odds(self, frame: int, indices: np.ndarray) -> np.ndarray:
+        """That each index is the frame's own, and no echo.
 
-    def _unit_chips(self, frames: np.ndarray | int) -> np.ndarray:
+        A codec builds a frame from those around it, so an untouched frame can show a neighbour's index, clearly. What
+        one frame can prove is therefore capped, and the cap is low if another frame near it shows the index too.
+        """
+        near = slice(max(frame - _ECHO_REACH, 0), frame + _ECHO_REACH + 1)
+        agreements = self.cross_agreement(near, indices)
+        own = agreements[frame - near.start]
+        lead = own - agreements[self._pictures[near] != self._pictures[frame]].max(0, initial=0)
+        return np.minimum(log_odds(own), np.clip(_TIED_WORTH + _LEAD_WORTH * lead, *_WORTH_RANGE))
+
+    def _unit_chips(self, frames: np.ndarray | slice) -> np.ndarray:
         chips = self._chips[frames].astype(np.float32)
         return chips * self._cover / (np.linalg.norm(chips, axis=-1, keepdims=True) + 1e-9)
 
     def _codewords(self, indices: np.ndarray) -> np.ndarray:
         return self._code.chips(indices)[..., : len(self._cover)]
 
-    def _seeded(self, frame: int) -> np.ndarray:
+    def seeded(self, frame: int) -> np.ndarray:
         """Where nearby seeds, and the nearest beyond them, would put this frame."""
         first = max(bisect.bisect_left(self._seed_frames, frame - _SEED_REACH) - 1, 0)
         end = bisect.bisect_right(self._seed_frames, frame + _SEED_REACH) + 1
@@ -121,15 +106,15 @@ class SequenceDecoder:
         for start in range(0, len(self._chips), _BATCH):
             frames = np.arange(start, min(start + _BATCH, len(self._chips)))
             expected = self.agreement(frames, latest.index_there + latest.step * (frames - latest.frame))
-            frames = frames[expected < _PLAIN_AGREEMENT]
+            frames = frames[expected < PLAIN]
             if not len(frames):
                 continue
             everything = self._codewords(np.arange(INDEX_PERIOD)) if everything is None else everything
             for frame, agreements in zip(frames.tolist(), self._unit_chips(frames) @ everything.T, strict=True):
-                if agreements.max() > _LONE_SEED_AGREEMENT:
+                if agreements.max() > STANDS_OUT:
                     yield Seed(frame, int(agreements.argmax()), 1)
                 for step, totals in runs.items():
                     totals += 2.5 * np.roll(agreements, -step * frame) - 2.5**2 / 2
                     np.clip(totals, 0, 1.5 * _RUN_SEED_LOG_ODDS, out=totals)
-                    for origin in np.flatnonzero(totals > _RUN_SEED_LOG_ODDS)[:_BEAM].tolist():
+                    for origin in np.flatnonzero(totals > _RUN_SEED_LOG_ODDS)[:_SEEDS_PER_FRAME].tolist():
                         yield (latest := Seed(frame, origin + step * frame, step))

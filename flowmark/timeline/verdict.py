@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flowmark.reading.thresholds import SHOWN
 from flowmark.timeline.anchors import STRANGE_NOVELTY, UNKNOWN, Anchors
 from flowmark.timeline.chips import FrameNotes
 from flowmark.timeline.edits import FOREIGN_KIND, Edit, name_edits
@@ -12,7 +13,6 @@ from flowmark.timeline.edits import FOREIGN_KIND, Edit, name_edits
 INTACT_GRANULARITY = 6
 """`intact` means that every stretch of this many frames shows its own indices."""
 _GRANULARITIES = (1, 2, 3, INTACT_GRANULARITY, 12, 24, 48, 96)
-_CONFIRMING_AGREEMENT = 3.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def judge(
         indices[splice.start : splice.end] = UNKNOWN
     edits, explained = _with_splices(name_edits(indices, notes, original_frames), splices, len(indices))
     confirmed = _confirmed(anchors.agreement, explained, INTACT_GRANULARITY)
-    doubtful = ~confirmed & (anchors.agreement < _CONFIRMING_AGREEMENT)
+    doubtful = ~confirmed & (anchors.agreement < SHOWN)
     indices[doubtful & ~explained] = UNKNOWN
     _fill_in(indices, notes, explained, doubtful)
 
@@ -100,7 +100,7 @@ def _confirmed(agreement: np.ndarray, explained: np.ndarray, frames: int) -> np.
     window = np.ones(min(frames, len(agreement)))
     counted = np.convolve(~explained, window, "valid")
     totals = np.convolve(np.where(explained, 0, agreement), window, "valid")
-    failing = (totals < _CONFIRMING_AGREEMENT * np.sqrt(counted)) & (counted == len(window))
+    failing = (totals < SHOWN * np.sqrt(counted)) & (counted == len(window))
     return np.convolve(failing, window) == 0
 
 

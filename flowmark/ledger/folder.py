@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
@@ -180,7 +181,7 @@ class Ledger:
 
         def visit(part: Location, size: int) -> list[Read]:
             if size <= _SMALL_BYTES:
-                file = pa.BufferReader(part.read_bytes())
+                file = pa.BufferReader(part.read_bytes() if part.is_local else _downloaded(part, size))
             else:
                 file = part.filesystem.open_input_file(part.path)
             try:
@@ -303,6 +304,12 @@ def _write_errors_named(name: object) -> Iterator[None]:
             f"Could not write to the ledger {name}: {error.strerror or error}. No copy is made without its record: "
             "name another ledger with --ledger, or do without one with --no-ledger."
         ) from error
+
+
+@lru_cache(64)
+def _downloaded(part: Location, size: int) -> bytes:
+    """One look-up goes through the small files three times, and none ever changes."""
+    return part.read_bytes()
 
 
 def _is_full(output: str) -> bool:

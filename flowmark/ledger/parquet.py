@@ -28,7 +28,8 @@ SCHEMA = pa.schema(
     [(field.name, _TYPES.get(field.name, "string")) for field in fields(Row) if field.name != "output_uri"],
     {FORMAT_FIELD: str(FORMAT_VERSION)},
 )
-_ROW_GROUP = 4096
+_ROW_GROUP = 16_384
+"""On S3, reading a column takes a request for each group."""
 
 
 def write(path: Path, sorted_rows: Iterable[Row]) -> None:

@@ -153,6 +153,6 @@ def test_help_imports_nothing_heavy():
 def test_marking_and_tracing_import_nothing_heavy(key, monkeypatch):
     write_video("a.mp4", scene(0, 4, 192, 160))
     monkeypatch.setenv("FLOWMARK_KEY", key.secret.hex())
-    for arguments in (("embed", "a.mp4", "b.mp4"), ("verify", "b.mp4")):
+    for arguments in (("embed", "a.mp4", "b.mp4", "--lossless", "--id", "1" * 16), ("verify", "b.mp4")):
         modules = imported_by(*arguments, "--device", "cpu")
         assert {"onnxruntime", "pyarrow.parquet"} <= modules and not modules & set(HEAVY)

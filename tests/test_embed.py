@@ -16,6 +16,7 @@ from tests.footage import frames_of, write_video
 ID = "00112233aabbccdd"
 
 
+@pytest.mark.slow
 def test_the_reported_psnr_is_that_of_the_lossless_output(source, key, tmp_path):
     lossless = flowmark.Encoding(lossless=True, preset="ultrafast")
     result = flowmark.embed(source, tmp_path / "out.mp4", key=key, encoding=lossless)
@@ -81,6 +82,7 @@ def test_a_coarse_encoding_gets_a_stronger_mark(source, key, tmp_path):
     assert flowmark.detect(tmp_path / "out.mp4", key=key).id == ID
 
 
+@pytest.mark.slow
 def test_marking_a_marked_file_names_the_earlier_id(marked, key, tmp_path):
     short = write_video(tmp_path / "in.mp4", frames_of(marked, 6))
     assert flowmark.embed(short, tmp_path / "out.mp4", id="f" * 16, key=key).previous_id == ID
@@ -90,10 +92,11 @@ def test_marking_a_marked_file_names_the_earlier_id(marked, key, tmp_path):
 def test_a_long_id_is_only_ever_confirmed(source, key, tmp_path):
     short, long_id = write_video(tmp_path / "in.mp4", frames_of(source, 6)), "0123456789abcdef" + "5" * 12
     result = flowmark.embed(short, tmp_path / "out.mp4", id=long_id, key=key)
-    blind = flowmark.detect(tmp_path / "out.mp4", key=key)
+    blind = flowmark.detect(tmp_path / "out.mp4", key=key, ledger=False)
     assert not blind.found
     assert sum(a == b for a, b in zip(blind.word, result.word, strict=True)) > 108
     assert flowmark.detect(tmp_path / "out.mp4", expect=long_id, key=key).id == long_id
+    assert flowmark.detect(tmp_path / "out.mp4", key=key).id == long_id
 
 
 @pytest.mark.parametrize("strength", [0, -1, 9, float("nan")])
@@ -105,6 +108,7 @@ def test_a_bad_strength_is_refused(strength, source, key, tmp_path):
 @pytest.mark.parametrize(
     "name", ["rotated_90_phone.mov", "rotated_and_mirrored.mp4", "two_video_two_audio_two_subtitle.mp4"]
 )
+@pytest.mark.slow
 def test_real_files_read_as_displayed_and_on_every_track(name, shared, key, tmp_path):
     from flowmark.detection import detect_pictures
     from flowmark.media.picture import Picture

@@ -149,7 +149,7 @@ def test_files_reports_and_ledgers_may_all_be_on_s3(bucket, run):
     source, copy, report = (bucket / name for name in ("día#1.mp4", "out/copy.mp4", "report.html"))
     body = write_video(Path("a.mp4"), scene(1, 8, 192, 160)).read_bytes()
     client().put_object(Bucket="videos", Key=source.key, Body=body, CacheControl="no-store", Tagging="deal=7")
-    assert run(f"embed {source} {copy} --id {ID} --ledger {bucket} --label to=Ann --preset ultrafast")[0] == 0
+    assert run(f"embed {source} {copy} --id {ID} --ledger {bucket} --label to=Ann --lossless")[0] == 0
     head = client().head_object(Bucket="videos", Key=copy.key)
     assert (head["CacheControl"], head["TagCount"]) == ("no-store", 1)
 

@@ -67,8 +67,8 @@ def run_tasks(
         yield cloudpickle.loads(row["item"])
 
 
-def _run_when_free(function: Callable[[], Any], what: str, **resources: float) -> Any:
-    result = ray.remote(**resources)(function).remote()
+def _run_when_free(function: Callable[[], Any], what: str, num_cpus: float, num_gpus: float) -> Any:
+    result = ray.remote(num_cpus=num_cpus, num_gpus=num_gpus)(function).remote()
     while not ray.wait([result], timeout=PATIENCE_SECONDS)[0]:
         note(describe_wait(what))
     return ray.get(result)

@@ -17,7 +17,7 @@ from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from flowmark.errors import InputError, UnrecordedError
 from flowmark.keys import Key
@@ -144,17 +144,6 @@ class Ledger:
             found = self.read_parts(lambda _, file: parquet.rows_of(file, names), on_error)
             yield from self._shown(sorted(chain.from_iterable(found), key=_BY_OUTPUT))
 
-    def known_ids(self, key: Key):  # type: ignore[no-untyped-def]
-        from flowmark.ledger.tracing import Ledgers
-
-        (ledgers := Ledgers([self])).check_keys([key])
-        return ledgers.known_ids(key)
-
-    def originals(self, ids: Collection[str]) -> dict[str, list[Row]]:
-        from flowmark.ledger.tracing import Ledgers
-
-        return Ledgers([self]).originals(ids)
-
     def merge(self, sizes: range | None = None) -> None:
         """Make one file of all, or of those of these sizes."""
         if len(self._parts(sizes)) > 1:
@@ -209,7 +198,7 @@ class Ledger:
         return storable((output if _is_full(output) else self._scope + output).removeprefix(self._home))
 
     def _stored(self, row: Row) -> Row:
-        values = vars(row) | {"output": self._stored_name(row.output)}
+        values: dict[str, Any] = vars(row) | {"output": self._stored_name(row.output)}
         values.update((name, storable(values[name])) for name in ("source", "not_carried", "error") if values[name])
         return Row(**values)
 

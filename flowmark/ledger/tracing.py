@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from flowmark.errors import InputError
 from flowmark.keys import Key
@@ -184,11 +184,3 @@ def _ids_of(table: "pa.Table", key: Key) -> list[str]:
     from flowmark.ledger.parquet import is_in
 
     return table["id"].filter(is_in(table["key_fingerprint"], [key.fingerprint, None])).drop_null().to_pylist()
-
-
-def with_originals(answer: dict[str, Any], look_up: Callable[..., Mapping[str, Sequence[Row]]]) -> dict[str, Any]:
-    places = [answer, *answer.get("segments", ()), *answer.get("edits", ())]
-    ids = list(dict.fromkeys(place["id"] for place in places if place["id"]))
-    originals = look_up(*ids)
-    rows = [vars(row) for video_id in ids for row in originals.get(video_id, ())]
-    return answer | {"original": next((row for row in rows if row["id"] == answer["id"]), None), "originals": rows}

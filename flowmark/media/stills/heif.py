@@ -42,7 +42,7 @@ _XMP_TYPE = b"application/rdf+xml"
 _C2PA_UUID = bytes.fromhex("d8fec3d61b0e483c92975828877ec481")
 _OF_THE_BITSTREAM = (b"hvcC", b"av1C", b"a1lx", b"a1op", b"lsel")
 _OF_THE_PICTURE = (*_OF_THE_BITSTREAM, b"ispe", b"pixi", b"colr", b"irot", b"imir", b"clap", b"pasp", b"free")
-_SEQUENCE_BRANDS = (b"msf1", b"hevc", b"hevx", b"avis", b"iso8")
+_SEQUENCE_BRANDS = (b"msf1", b"hevc", b"hevx", b"iso8")
 _LARGEST_THUMBNAIL = 512
 _TILE, _LARGEST_UNTILED = 512, 2048
 _SMALLEST_HEVC = 16
@@ -252,7 +252,9 @@ class Heic(Heif):
 
 
 class Avif(Heif):
-    kind, signature, suffixes = "AVIF", rb"....ftyp(avif|mif1(....)+?avif)", (".avif",)
+    """One with the brand `avis` is a sequence, and is read as video."""
+
+    kind, signature, suffixes = "AVIF", rb"....ftyp(?!(....)*avis)(avif|mif1(....)+avif)", (".avif",)
     item_type, brands, most_bits = b"av01", b"avif\0\0\0\0mif1avifmiaf", 10
 
 

@@ -46,8 +46,8 @@ class Item:
 
     @property
     def members(self) -> list[int]:
-        fields = Fields(self.data[8:])
-        return [fields.number(4) for _ in range(fields.number(4))]
+        listed = self.data[12:][: 4 * int.from_bytes(self.data[8:12])]
+        return [int.from_bytes(listed[at : at + 4]) for at in range(0, len(listed), 4)]
 
 
 class Fields(io.BytesIO):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import cv2
 import numpy as np
@@ -41,6 +41,9 @@ from flowmark.media.stills.picture_file import (
     PictureFile,
 )
 
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
 _XMP_TAG, _ICC_TAG = 700, 34675
 _CARRIED = {_XMP_TAG: XMP, _ICC_TAG: ICC, 33723: IPTC, 34377: IPTC}
 _LEFT_OUT = {330: OTHER_PICTURES, 37724: "Photoshop's layers, which are unmarked", 52545: CREDENTIALS}
@@ -52,18 +55,24 @@ class Tiff(PictureFile):
 
     @cached_property
     def frame_count(self) -> int:
-        return getattr(codecs.open_image(self), "n_frames", 1)
+        return sum(1 for _ in self._pages())
 
-    def frames(self) -> Iterator[Frame]:
-        from PIL.ExifTags import Base
-
+    def _pages(self) -> Iterator["ImageFile"]:
         image = codecs.open_image(self)
         for page in count():
             try:
                 image.seek(page)
             except EOFError:
                 return
+            except (TypeError, KeyError) as error:
+                raise ValueError(f"page {page + 1} has no valid description") from error
             self.check_size(*image.size)
+            yield image
+
+    def frames(self) -> Iterator[Frame]:
+        from PIL.ExifTags import Base
+
+        for page, image in enumerate(self._pages()):
             tags = dict(image.getexif())
             bits = int(np.max(tags.get(Base.BitsPerSample, 1)))
             if bits > 8 and image.mode == "CMYK":

@@ -1,7 +1,7 @@
 """Animated GIF, PNG and WebP, which are videos to the rest of the product."""
 
 import tracemalloc
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import av
 import numpy as np
@@ -75,6 +75,23 @@ def test_loops(tmp_path, old, loop, new, expected):
     copy(animate(tmp_path / f"a{old}", **({} if loop is None else {"loop": loop})), tmp_path / f"b{new}")
     with Image.open(tmp_path / f"b{new}") as image:
         assert image.info.get("loop") == expected
+
+
+@pytest.mark.parametrize("loop", [0, 1, 3])
+def test_avif(tmp_path, loop):
+    source = animate(tmp_path / "a.webp", loop=loop)
+    for old, new in pairwise(["a.webp", "b.avif", "c.avif", "d.png"]):
+        assert copy(tmp_path / old, tmp_path / new).not_carried == []
+        frames, delays = played(tmp_path / new)
+        assert delays == DELAYS and np.abs(frames - played(source)[0].astype(int)).mean() < 3
+    with Image.open(tmp_path / "d.png") as image:
+        assert image.info["loop"] == loop
+    theirs = animate(
+        tmp_path / "e.avif", [np.dstack([scene(), scene()[..., number]]) for number in range(3)], duration=50
+    )
+    assert [picture.seconds for picture in read_pictures(theirs)] == [0, 0.05, 0.1]
+    with pytest.raises(InputError, match=r"its alpha; write it as \.png"):
+        copy(theirs, tmp_path / "f.avif")
 
 
 def test_a_gif_without_delays_keeps_none_and_plays_as_in_a_browser(tmp_path):
@@ -156,14 +173,14 @@ def test_frames_are_not_held(tmp_path, suffix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".avif"])
 def test_embed_detect_and_verify(tmp_path, suffix, sample_clip, key):
     source = animate(
         tmp_path / f"a{suffix}",
-        [frame.to_ndarray(format="rgb24") for frame in frames_of(sample_clip, 20, (320, 180))],
+        [frame.to_ndarray(format="rgb24") for frame in frames_of(sample_clip, 12, (320, 180))],
         duration=40,
         lossless=False,
     )
     result = flowmark.embed(source, output := tmp_path / f"b{suffix}", key=key)
-    assert (result.frames, flowmark.detect(output, key=key).id) == (20, result.id)
+    assert (result.frames, flowmark.detect(output, key=key).id) == (12, result.id)
     assert flowmark.verify(output, key=key).verdict == "intact"

@@ -13,7 +13,7 @@ from flowmark.media import planes
 from flowmark.media.reader import is_still, read_pictures
 from flowmark.media.rewrite import rewrite
 from flowmark.media.stills import heif
-from flowmark.media.stills.heif_items import Item, Items, Property
+from flowmark.media.stills.heif_items import HIDDEN, Item, Items, Property
 from flowmark.media.stills.picture_file import CREDENTIALS, GAIN_MAP, OTHER_PICTURES, Frame
 from tests.media.clips import copy, mark, residual, scene
 from tests.media.pictures import ICC, XMP, camera_exif, only_picture, save
@@ -132,6 +132,19 @@ def test_a_phones_photo_keeps_its_tiles_and_all_its_other_items(tmp_path, phone_
     info = pillow_heif.open_heif(output).info
     assert (len(info["depth_images"]), list(info["aux"])) == (1, ["urn:com:apple:photo:2020:aux:hdrgainmap"])
     assert copy(phone_photo, tmp_path / "c.jpg").not_carried == ["the thumbnail", "the depth map", GAIN_MAP]
+
+
+def test_a_standard_gain_map_stays_with_its_group(tmp_path):
+    file = items_of(source := save(tmp_path / "a.heic", size=(64, 64)))
+    gain_map = file.add(replace(file[file.primary], flags=HIDDEN))
+    size = [each for each in file[file.primary].properties if each.kind == b"ispe"]
+    mapped = file.add(Item(b"tmap", [b"parameters"], size, [(b"dimg", [file.primary, gain_map])]))
+    group = file.add(Item(b"altr", [struct.pack(">4x4I", mapped + 1, 2, mapped, file.primary)], is_group=True))
+    source.write_bytes(file.to_bytes())
+    assert mark(source, tmp_path / "b.heic", residual())[0].not_carried == []
+    after = items_of(tmp_path / "b.heic")
+    assert [after[n].data for n in (gain_map, mapped, group)] == [file[n].data for n in (gain_map, mapped, group)]
+    assert copy(source, tmp_path / "c.png").not_carried == [GAIN_MAP]
 
 
 def test_whole_tiles_of_a_truncated_photo_are_read(phone_photo):

@@ -34,7 +34,8 @@ def load(owner: PictureFile, image: "ImageFile") -> bool:
     """Decode the current frame. False if that stopped part way, and the reader goes on with the rows that came."""
     from PIL.ImageFile import ImageFile
 
-    if owner.source.damage is not None and image.format != "TIFF":
+    row_by_row = image.format in ("JPEG", "MPO", "PNG", "BMP")
+    if row_by_row:
         ImageFile.load_prepare(image)  # After an error, Pillow keeps the rows only in memory that was there before.
     try:
         image.load()
@@ -42,7 +43,7 @@ def load(owner: PictureFile, image: "ImageFile") -> bool:
         check_memory(f"read {owner.source.name}", owner.pixels)
         owner.source.report_damage(str(error))
         image.tile = []  # What remains to be decoded.
-        if image.format == "TIFF" or image.getbbox(alpha_only=False) is None:
+        if not row_by_row or image.getbbox(alpha_only=False) is None:
             raise
         return False
     return True

@@ -28,6 +28,7 @@ from flowmark.media.stills.picture_file import (
     MOTION_VIDEO,
     OTHER_PICTURES,
     PIXEL_ASPECT,
+    SRGB,
     XMP,
     Frame,
     Part,
@@ -36,6 +37,7 @@ from flowmark.media.stills.picture_file import (
     quoted,
 )
 
+SEQUENCE = "the image sequence"
 _ALPHA_URNS = {b"hvc1": b"urn:mpeg:hevc:2015:auxid:1\0", b"av01": b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha\0"}
 _DEPTH_URNS = (b"urn:mpeg:hevc:2015:auxid:2", b"urn:mpeg:mpegB:cicp:systems:auxiliary:depth")
 _XMP_TYPE = b"application/rdf+xml"
@@ -48,7 +50,7 @@ _TILE, _LARGEST_UNTILED = 512, 2048
 _SMALLEST_HEVC = 16
 # By H.273.
 _IDENTITY_MATRIX, _FULL_RANGE, _HDR_TRANSFERS = 0, 0x80, (16, 18)
-_SRGB, _UNSTATED = bytes([1, 13]), bytes([2, 2])
+_UNSTATED = bytes([2, 2])
 _CORNERS = np.arange(4).reshape(2, 2)
 
 
@@ -142,7 +144,7 @@ class Heif(PictureFile):
                 yield self._part(item)
         for kind, content in self._items.inner + self._items.outer:
             if kind not in (b"hdlr", b"dinf", b"free"):
-                name = {b"mpvd": MOTION_VIDEO, b"moov": "the image sequence"}.get(kind, f"the box {quoted(kind)}")
+                name = {b"mpvd": MOTION_VIDEO, b"moov": SEQUENCE}.get(kind, f"the box {quoted(kind)}")
                 yield Part(CREDENTIALS if content.startswith(_C2PA_UUID) else name, content)
 
     def _part(self, item: Item) -> Part:
@@ -204,7 +206,7 @@ class Heif(PictureFile):
         colours = colours.reformat(format=("gray" if frame.layout.family == "grey" else "gbrp") + depth, threads=1)
         canvas = heif_codecs.encodable(colours, cls.item_type, native=False)
         canvas.color_primaries, canvas.color_trc = original.content(COLOUR_TAGS) or (
-            _UNSTATED if ICC in parts else _SRGB
+            _UNSTATED if ICC in parts else SRGB
         )
         described = _described(canvas, canvas.color_primaries, canvas.color_trc)
         if ICC in parts:
@@ -252,8 +254,6 @@ class Heic(Heif):
 
 
 class Avif(Heif):
-    """One with the brand `avis` is a sequence, and is read as video."""
-
     kind, signature, suffixes = "AVIF", rb"....ftyp(?!(....)*avis)(avif|mif1(....)+avif)", (".avif",)
     item_type, brands, most_bits = b"av01", b"avif\0\0\0\0mif1avifmiaf", 10
 

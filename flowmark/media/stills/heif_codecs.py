@@ -92,10 +92,7 @@ def encode(
         return
     for frame in frames:
         if planes.layout_of(frame.format.name).family == "yuv":
-            os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a banner otherwise.
-            params = f"avif=1:lp={codec_threads()}"
-            options = {"crf": str(_AV1_QUANTISER), "preset": "8", "svtav1-params": params}
-            yield from _through_mp4(frame, iter(()), "libsvtav1", options, b"av1C")
+            yield from _through_mp4(frame, iter(()), "libsvtav1", svt_options(_AV1_QUANTISER, "avif=1"), b"av1C")
         else:
             samples = planes.interleaved(frame)
             settings: dict[str, Any] = {"subsampling": "4:4:4" if samples.shape[2] > 1 else "4:0:0", "speed": 8}
@@ -105,6 +102,11 @@ def encode(
                 codecs.pillow_encoded(samples, "AVIF", quality=100 if exact else _AVIF_QUALITY, **settings)
             )
             yield Property(b"av1C", file[file.primary].find(b"av1C"), True), file[file.primary].data
+
+
+def svt_options(crf: int, *params: str) -> dict[str, str]:
+    os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a banner otherwise.
+    return {"crf": str(crf), "preset": "8", "svtav1-params": ":".join([f"lp={codec_threads()}", *params])}
 
 
 def _hevc(frames: Iterator[av.VideoFrame], exact: bool) -> Iterator[tuple[Property, bytes]]:

@@ -24,6 +24,7 @@ GAIN_MAP, MOTION_VIDEO = "the HDR gain map", "the motion photo's video"
 OTHER_PICTURES = "further pictures in the file, such as previews and second views"
 CREDENTIALS = "content credentials (C2PA), which sign the unmarked bytes"
 
+SRGB = bytes([1, 13])  # As the content of COLOUR_TAGS.
 _SRGB_PRIMARIES, _SRGB_TRANSFERS = (1, 2), (1, 2, 6, 13)
 _SHORTEST_DELAY, _DEFAULT_DELAY = Fraction(11, 1000), Fraction(1, 10)
 

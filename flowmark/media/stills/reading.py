@@ -13,6 +13,7 @@ import av
 from flowmark.errors import DamagedMediaError, FlowMarkError
 from flowmark.media.errors import OutOfMemoryError, check_memory
 from flowmark.media.reading.source import MAX_PIXELS, Source
+from flowmark.media.stills.avif_animation import AvifAnimation
 from flowmark.media.stills.gif import Gif
 from flowmark.media.stills.heif import Avif, Heic
 from flowmark.media.stills.jpeg import Jpeg
@@ -21,7 +22,7 @@ from flowmark.media.stills.png import Png
 from flowmark.media.stills.tiff import Bmp, Tiff
 from flowmark.media.stills.webp import WebP
 
-FORMATS: tuple[type[PictureFile], ...] = (Jpeg, Png, WebP, Tiff, Gif, Avif, Heic, Bmp)
+FORMATS: tuple[type[PictureFile], ...] = (Jpeg, Png, WebP, Tiff, Gif, Avif, AvifAnimation, Heic, Bmp)
 
 
 def picture_format(source: Source) -> type[PictureFile] | None:

@@ -6,11 +6,14 @@ each takes its next file from the dispatcher when it is free. Ray repeats a slot
 """
 
 import logging
+import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import ray
@@ -25,11 +28,11 @@ from pipelines.archive.worker import OutageError, Work, Worker
 from pipelines.archive.worklist import ListedFile, Result, Worklist
 from pipelines.isolation import BugError, StartError
 from pipelines.model_files import ModelFiles
+from pipelines.scheduling import PATIENCE_SECONDS, describe_wait, note
 
 _GPU_NODE_LABEL = "flowmark/gpu"
 _MAX_TRIES = 3
 _POLL_SECONDS = 0.5
-_LEAVING_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Dispatcher:
     def progress(self) -> Progress:
         frames = self._frames + sum(held.frames for held in self._slots.values())
         done = self._bytes_done + sum(int(held.share_done * held.file.size) for held in self._slots.values())
-        return Progress(self._files, self._done, self._failed, frames, self._bytes, done)
+        return Progress(self._files, len(self._slots), self._done, self._failed, frames, self._bytes, done)
 
     def close(self) -> FlowMarkError | None:
         """Save the results, and say why the run was stopped, if it was."""
@@ -149,6 +152,33 @@ def _reason_to_stop(error: Exception) -> FlowMarkError:
     return BugError(f"A bug in FlowMark stopped the run: {error!r}", "".join(traceback.format_exception(error)))
 
 
+@contextmanager
+def _following(dispatcher: Any, size: PoolSize, on_progress: OnProgress) -> Iterator[None]:
+    """Tell of progress from another thread until the block ends. If `on_progress` raises, that ends the run."""
+    ended = Event()
+
+    def follow() -> None:
+        noted = time.monotonic()
+        try:
+            while not ended.wait(_POLL_SECONDS):
+                on_progress(progress := ray.get(dispatcher.progress.remote()))
+                if not (progress.done or progress.begun) and time.monotonic() - noted > PATIENCE_SECONDS:
+                    note(describe_wait(f"a worker with {size.threads} CPUs and {size.gpu_share:g} GPUs"))
+                    noted = time.monotonic()
+            on_progress(ray.get(dispatcher.progress.remote()))
+        except BaseException:
+            ray.kill(dispatcher)
+            raise
+
+    with ThreadPoolExecutor(1) as thread:
+        following = thread.submit(follow)
+        try:
+            yield
+        finally:
+            ended.set()
+            following.result()
+
+
 def run_actors(
     worklist: Worklist, work: Work, model_folder: Path, pool: Pool, size: PoolSize, on_progress: OnProgress
 ) -> None:
@@ -163,28 +193,16 @@ def run_actors(
         num_gpus=size.gpu_share,
         label_selector={_GPU_NODE_LABEL: "!true"} if size.avoids_gpu_nodes else None,
     )
-    thread = ThreadPoolExecutor(1)
-    running = None
     try:
         settings = _WorkerSettings(work, ModelFiles.of(model_folder), worklist.root, pool, size)
-        ready = dispatcher.set_settings.remote(settings)
-
-        def execute() -> None:
-            ray.get(ready)
-            slots.take_all()
-
-        running = thread.submit(execute)
-        while not wait([running], _POLL_SECONDS).done:
-            on_progress(ray.get(dispatcher.progress.remote()))
-        running.result()
-        on_progress(ray.get(dispatcher.progress.remote()))
+        ray.get(dispatcher.set_settings.remote(settings))
+        with _following(dispatcher, size, on_progress):
+            slots.take_all()  # On this thread, so that Ray Data sees an interrupt and stops before Ray does.
         stopped = ray.get(dispatcher.close.remote())
     except ray.exceptions.RayError as error:
         stopped = StoppedError(f"Ray failed: {error}")
     finally:
         ray.kill(dispatcher)
-        wait([running] if running else [], _LEAVING_SECONDS)
-        thread.shutdown(wait=False)
     if isinstance(stopped, BugError):
         logging.getLogger(__name__).error("%s", "".join(stopped.__notes__))
     if stopped:

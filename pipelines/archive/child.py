@@ -22,7 +22,7 @@ from pipelines.isolation import Report, ReportingModel
 # Pictures and video under these names must never pass for documents, although they cannot be marked.
 _OTHER_MEDIA = re.compile(
     r"\.(jxl|jp2|j2[ck]|jpe|jfif|psd|exr|dpx|cin|tga|p[bgp]m|dng|cr[23]|nef|arw|raf|orf|rw2"
-    r"|r3d|braw|ari|crm|yuv|vob|qt|f4v|3g2|asf|divx|m2t|mod|tod|insv|lrv|swf|m3u8|mpd)"
+    r"|r3d|braw|ari|crm|yuv|qt|f4v|3g2|asf|divx|m2t|mod|tod|insv|lrv|swf|m3u8|mpd)"
 )
 
 

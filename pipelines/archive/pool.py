@@ -29,6 +29,8 @@ class Progress:
     """Of the files that needed work."""
 
     files: int
+    begun: int
+    """But not yet done."""
     done: int
     failed: int
     frames: int

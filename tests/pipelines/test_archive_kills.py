@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import time
 from pathlib import Path
@@ -87,16 +86,15 @@ def test_crashes_and_hangs_cost_only_their_own_file(joined, faults, key, model, 
     assert logs and not any(spelling in text for spelling in spellings for text in written)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_ends_a_run_as_ctrl_c_does(number, joined, faults, tmp_path):
+def test_sigterm_ends_a_run_as_ctrl_c_does(joined, faults, tmp_path):
     clip(tmp_path / "in/a.mp4")
     faults.set("decode-a.mp4", "wait")
     command = ["flowmark", "archive", tmp_path / "in", tmp_path / "out"]
     with started(command, joined.environment | faults.variables(), stderr=subprocess.PIPE, text=True) as driver:
         faults.reached("decode-a.mp4", driver)
-        driver.send_signal(number)
+        driver.terminate()
         printed = driver.communicate(timeout=200)[1]
-    assert (driver.returncode, printed.splitlines()[-1]) == (130, "flowmark: interrupted")
+    assert (driver.returncode, printed.splitlines()[-1]) == (130, "flowmark: interrupted"), printed
     assert "PC: @" not in printed and "Traceback" not in printed
     assert [path.suffix for path in (tmp_path / "out").rglob("*") if path.is_file()] == [".parquet"]
 

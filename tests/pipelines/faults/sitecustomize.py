@@ -38,7 +38,7 @@ def _strike(step, name):
 def _watch(event, arguments):
     if event == "open" and _IN_CHILD and str(arguments[0]).endswith((".mp4", ".mov")):
         _strike("decode", Path(arguments[0]).name)
-    elif event == "os.rename" and not _IN_CHILD:
+    elif event in ("os.rename", "os.link") and not _IN_CHILD:
         name = Path(arguments[1]).name
         if name.endswith(".mp4"):
             _strike("publish", name)

@@ -79,6 +79,7 @@ def failures(done):
     return {source.rpartition("/")[2]: why for source, why in json.loads(done.stdout)["failures"].items()}
 
 
+@pytest.mark.slow
 def test_every_file_of_a_tree_is_marked_or_accounted_for(master, key, model, tmp_path, worked):
     source, destination = master.parent, master.parent / "marked"
     shutil.copy(master, source / "no extension")
@@ -136,6 +137,7 @@ def test_a_changed_source_gets_a_new_id_and_its_old_copy_stays_traceable(master,
     assert [edit["kind"] for edit in verified["edits"]] == ["trim_end"]
 
 
+@pytest.mark.slow
 def test_the_ledger_reads_a_copy_that_is_too_damaged_without_it(master, tmp_path):
     clip(master, frames=12)
     (tmp_path / "list.csv").write_text(f"source,id\nin/a.mp4,{ID}\n")
@@ -143,12 +145,13 @@ def test_the_ledger_reads_a_copy_that_is_too_damaged_without_it(master, tmp_path
     frames = frames_of(tmp_path / "out/in/a.mp4")
     for crf in range(18, 40, 2):
         write_video(tmp_path / "poor.mp4", frames, crf=str(crf), threads="1")
-        if flowmark_here("detect", "poor.mp4").returncode:
+        if flowmark_here("detect", "poor.mp4", "--no-ledger").returncode:
             break
-    assert flowmark_here("detect", "poor.mp4").stdout == "no mark\n"
+    assert flowmark_here("detect", "poor.mp4", "--no-ledger").stdout == "no mark\n"
     assert f"Original of {ID}: {master}" in flowmark_here("detect", "poor.mp4", "--ledger", "out").stdout
 
 
+@pytest.mark.slow
 def test_ids_outlast_moves_and_lost_outputs_but_differ_between_archives(master, tmp_path):
     archive()
     first = outputs("out")["a.mp4"]
@@ -279,6 +282,7 @@ def test_labels_are_added_to_a_copy_but_never_changed(master):
     assert traced("out/a.mp4")["labels"] == {"recipient": "Bob"}
 
 
+@pytest.mark.slow
 def test_a_central_ledger_leaves_only_copies_in_the_destination(master, tmp_path, worked):
     for name in ("acme", "bob"):
         assert counts(archive("in", name, "--ledger", "central", "--label", f"recipient={name}")) == (1, 0, 0)
@@ -438,6 +442,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(arguments, manifest, message,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_neither_tracing_nor_a_rerun_with_nothing_to_do_imports_ray(master):
     archive()
     code = "import sys; from pipelines.cli import main; main(['archive', 'in', 'out']); "

@@ -1,4 +1,4 @@
-"""Makes real processes crash, raise, hang, die or wait at an exact step. Python runs this on start if it is on PYTHONPATH.
+"""Makes real processes crash, raise, hang, die or wait at an exact step. Python runs this if it is on PYTHONPATH.
 
 A fault is a file in $FAULTS named STEP-FILENAME that holds an action. The steps are `decode` (the child opens a
 source), `publish` (an output is about to take its name) and `record` (the row after that is about to be written).

@@ -15,6 +15,7 @@ from flowmark.reading.reader import Correction, KeyedReader
 from flowmark.reports.summaries import describe_detection
 from tests.footage import frames_of, write_video
 
+pytestmark = pytest.mark.slow
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
 OTHER_KEYS = [flowmark.Key(bytes([n] * 32)) for n in range(9)]
 SURVIVED = ("flip", "rotate 10", "rotate 90", "resize 0.55", "crop 0.55", "perspective 0.5", "letterbox", "square crop")

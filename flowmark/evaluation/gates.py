@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
-Row = dict[str, Any]
+from flowmark.evaluation import Row
 
 GATES = ("quality", "robustness", "false-alarms", "compatibility")
 

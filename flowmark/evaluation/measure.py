@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
 
 from flowmark.detection import detect_pictures
-from flowmark.evaluation import metrics, temporal
+from flowmark.evaluation import Row, metrics, temporal
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
 from flowmark.format.payload import word_text
 from flowmark.keys import Key
@@ -26,7 +25,6 @@ from flowmark.verification import verify_pictures
 
 PROTOCOL_FRAMES = 72
 _CONFIRMED_AFTER = ("h264 crf 40", "combined crf 30")
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
+from flowmark.evaluation import Row
 from flowmark.evaluation.protocol import STILLS, VIDEO
 
-Row = dict[str, Any]
 _WORST_OF = ("smooth_rms", "smooth_luma_rms", "bitrate_growth", "count_error")
 _TOTAL_OF = ("wrong_id", "foreign_indexed")
 

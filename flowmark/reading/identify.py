@@ -9,10 +9,13 @@ import numpy as np
 
 from flowmark.format.payload import FALSE_ALARM_LIMIT, ID_BITS, WORD_BITS, KnownIds, false_alarm, signs
 from flowmark.reading.search import Search
-from flowmark.reading.thresholds import PILOT_SLACK
+from flowmark.reading.thresholds import PILOT_SLACK, PLAIN, SHOWN
 
 # Each kind of test gets a share of the budget, so that many unlikely tests do not blunt the few likely ones.
 _SHARES = {"blind": 0.3, "blind, part": 0.1, "known": 0.5, "known, part": 0.1}
+_CHANGE_LOG_ODDS = 10.0
+"""Against a change of ID at any one sample: about once in 22,000 samples, or 45 minutes."""
+_MOST_WEIGHT = 8.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,10 +101,10 @@ def attribute(soft: np.ndarray, proofs: Sequence[Proof]) -> np.ndarray:
     if not proofs or not len(soft):
         return np.full(len(soft), -1)
     agreements = np.stack([proof.agreement(soft) for proof in proofs], 1)
-    typical = np.clip(np.percentile(agreements, 90, axis=0), 1.5, 6)
-    gains = np.hstack([typical * np.minimum(agreements, 8) - typical**2 / 2, np.zeros((len(soft), 1))])
+    typical = np.clip(np.percentile(agreements, 90, axis=0), SHOWN / 2, PLAIN)
+    gains = np.hstack([typical * np.minimum(agreements, _MOST_WEIGHT) - typical**2 / 2, np.zeros((len(soft), 1))])
     labels = np.arange(gains.shape[1])
-    prices = 10.0 * (labels[:, None] != labels)
+    prices = _CHANGE_LOG_ODDS * (labels[:, None] != labels)
     totals, sources = gains[0], []
     for gain in gains[1:]:
         options = totals - prices

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from flowmark.evaluation import Row
 from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import Budget
 from flowmark.model.runtime import Model
 
-Row = dict[str, Any]
 T = TypeVar("T")
 
 

@@ -22,9 +22,10 @@ _ANIMATION_FRAMES, _ANIMATION_SIDE = 48, 480
 def measure(frames: list[Image.Image], old: str, new: str, key: flowmark.Key) -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, copy = Path(folder, f"source{old}"), Path(folder, f"copy{new}")
-        frames[0].save(
-            source, **({"save_all": True, "append_images": frames[1:], "duration": 40} if frames[1:] else {})
-        )
+        if frames[1:]:
+            frames[0].save(source, save_all=True, append_images=frames[1:], duration=40)
+        else:
+            frames[0].save(source)
         start = time.process_time()
         result = flowmark.embed(source, copy, key=key, ledger=False)
         seconds = time.process_time() - start

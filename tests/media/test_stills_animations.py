@@ -143,6 +143,9 @@ def test_transparency_needs_a_container_that_holds_it(tmp_path):
         copy(source, tmp_path / "b.mp4")
     with pytest.raises(InputError, match=r"must end in one of \.png"):
         copy(source, tmp_path / "b.jpg")
+    copy(source, tmp_path / "b.webm")
+    opacity = [planes.interleaved(each.frame)[..., 3].mean() for each in read_pictures(tmp_path / "b.webm")]
+    assert opacity == pytest.approx([255, 254, 253, 252], abs=1)
     copy(source, tmp_path / "b.mkv")
     assert (np.array([planes.interleaved(each.frame) for each in read_pictures(tmp_path / "b.mkv")]) == frames).all()
 

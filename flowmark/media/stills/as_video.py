@@ -25,7 +25,7 @@ def encode_as_video(
     *,
     exact: bool = False,
 ) -> None:
-    """The frames go in upright, and as 4:2:0, which players want, unless they have alpha or must be `exact`."""
+    """The frames go in upright, and as 4:2:0, which players want, unless they must be `exact`."""
     starts = [round(end / _TICK) for end in accumulate(original.durations, initial=Fraction(0))]
     lengths = {start: end - start for start, end in pairwise(starts)}
     stream = container.add_stream(encoder, 1 / statistics.mode(original.durations), options)
@@ -53,11 +53,10 @@ def encode_as_video(
 def _converted(frame: Frame, exact: bool) -> av.VideoFrame:
     upright = planes.from_interleaved(frame.picture.orientation.displayed(frame.samples()))
     deep = frame.layout.bits > 8
-    if frame.has_alpha:
-        return upright.reformat(format="gbrap16le" if deep else "bgra", threads=1)
+    alpha = "a" if frame.has_alpha else ""
     if exact:
-        return upright.reformat(format="gbrp16le" if deep else "bgr0", threads=1)
-    name = "yuv420p10le" if deep else "yuv420p"
+        return upright.reformat(format=f"gbr{alpha}p16le" if deep else f"bgr{alpha or 0}", threads=1)
+    name = f"yuv{alpha}420p{'10le' if deep else ''}"
     return upright.reformat(
         format=name, dst_colorspace="ITU601", dst_color_range="MPEG", interpolation=planes.ACCURATE, threads=1
     )

@@ -63,8 +63,9 @@ def rewrite_picture_file(
         if kind := CONTAINERS.get(suffix):
             with scratch_folder() as folder:  # The unmarked frames become a lossless video, marked like any other.
                 scratch = folder / "frames.mp4"
+                exact = encoding.lossless or (first.has_alpha and suffix != ".webm")  # VP9 has alpha only in 4:2:0.
                 with write_errors_named(destination), av.open(file_url(scratch), "w") as container:
-                    encode_as_video(container, original, frames, "ffv1", {}, exact=encoding.lossless)
+                    encode_as_video(container, original, frames, "ffv1", {}, exact=exact)
                 video = replace(Source.of(scratch), name=source.name)
                 result = rewrite_video(video, path, destination, kind, make_marker, encoding, keep_codec=False)
             return replace(result, not_carried=all_lost)

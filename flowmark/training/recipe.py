@@ -237,8 +237,8 @@ def _paper_small() -> Recipe:
     first, second, third = (replace(stage, **small) for stage in paper.stages)
     stages = (
         replace(first, steps=2500, learning_rate=2e-3, reuse=6),
-        replace(second, steps=1500, learning_rate=1e-3, reuse=6),
-        replace(third, steps=2500, learning_rate=5e-4, reuse=8),
+        replace(second, steps=2000, learning_rate=1e-3, reuse=6),
+        replace(third, steps=3000, learning_rate=5e-4, reuse=8),
     )
     return Recipe("paper-small", PAPER_SMALL, objective, stages)
 

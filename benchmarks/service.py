@@ -38,8 +38,9 @@ class Sample:
 
 
 @contextmanager
-def service(key: flowmark.Key) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    """Two replicas, so that one can be killed."""
+def service(key: flowmark.Key, ledger: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+    """Two replicas, so that one can be killed. They and this process record in `ledger`, and not in the user's own."""
+    os.environ["FLOWMARK_LEDGER"] = ledger
     command = [str(FLOWMARK), "serve", "--port", "0", "--min-replicas", "2", "--max-replicas", "2"]
     environment = os.environ | {"FLOWMARK_KEY": key.secret.hex(), "FLOWMARK_TOKEN": ""}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
@@ -160,7 +161,7 @@ def main() -> None:
     cv2.setNumThreads(1)
     sources = {each: clip(SAMPLE, each.height, each.seconds) for each in (args.small, args.large)}
     key = flowmark.Key.generate()
-    with tempfile.TemporaryDirectory() as folder, service(key) as (client, server):
+    with tempfile.TemporaryDirectory() as folder, service(key, folder) as (client, server):
         warm = Path(folder, "warm.mp4")
         flowmark.embed(sources[args.small], warm, id=ID, key=key)
         with load(partial(post, client, "/v1/verify", warm), 4):

@@ -13,15 +13,13 @@ from starlette.responses import PlainTextResponse
 
 from flowmark.storage.scratch import scratch_folder
 from pipelines.service import batches, uploads
-from pipelines.service.credentials import TOKEN_VARIABLE, Credentials
+from pipelines.service.access import TOKEN_VARIABLE, Credentials, Gate
 from pipelines.service.errors import handle, refusals
-from pipelines.service.gate import Gate
-from pipelines.service.lanes import Lanes
 from pipelines.service.metrics import Measured, Metrics
 from pipelines.service.models import Champion
 from pipelines.service.schemas import Health
 from pipelines.service.settings import Settings
-from pipelines.service.workers import Workers
+from pipelines.service.workers import Lanes, Workers
 
 
 def create_app(settings: Settings, credentials: Credentials, replica: str) -> FastAPI:

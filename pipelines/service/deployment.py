@@ -13,7 +13,7 @@ from ray import serve
 from flowmark.errors import InputError
 from flowmark.storage.scratch import scratch_folder
 from pipelines import ray_internals, telemetry
-from pipelines.service.credentials import Credentials
+from pipelines.service.access import Credentials
 from pipelines.service.settings import Settings
 
 _SPARE_REQUESTS = 64  # Room for health checks, polls and refusals while every lane is full.

@@ -13,7 +13,7 @@ from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
 from flowmark.storage.scratch import scratch_folder
 from pipelines.cluster import Cluster, connect
-from pipelines.service.credentials import Credentials
+from pipelines.service.access import Credentials
 from pipelines.service.ledgers import ServiceLedgers
 from pipelines.service.models import Models
 from pipelines.service.prefixes import Prefixes

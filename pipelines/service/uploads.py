@@ -13,12 +13,12 @@ from fastapi.responses import FileResponse
 
 from flowmark.detection import Detection
 from flowmark.verification import Verification
+from pipelines.service.access import declared_bytes
 from pipelines.service.errors import JsonAnswer, refusals
-from pipelines.service.gate import declared_bytes
-from pipelines.service.lanes import Body, Lanes
 from pipelines.service.models import Champion
 from pipelines.service.schemas import DetectOptions, EmbedOptions, VerifyOptions
 from pipelines.service.upload_work import UPLOAD, Options, Upload
+from pipelines.service.workers import Body, Lanes
 
 _DOWNLOAD_CHUNK_BYTES = 1 << 20  # Each chunk is a message through Ray.
 MAX_LIST_BYTES = 2000  # Common proxies take 4 kB of headers in all.

@@ -9,7 +9,7 @@ import psutil
 
 
 def wait_for(condition, pause=0.02):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 600
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)

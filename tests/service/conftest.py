@@ -8,8 +8,8 @@ import httpx
 import pytest
 import uvicorn
 
+from pipelines.service.access import Credentials
 from pipelines.service.app import create_app
-from pipelines.service.credentials import Credentials
 from pipelines.service.errors import log
 from pipelines.service.settings import Settings
 from tests.footage import frames_of, write_video

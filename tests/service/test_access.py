@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from flowmark.errors import InputError
-from pipelines.service.gate import Gate
+from pipelines.service.access import Gate
 from pipelines.service.prefixes import ForbiddenError, Prefixes
 from pipelines.service.settings import Settings
 from tests.pipelines.commands import CHECKOUT, flowmark_here

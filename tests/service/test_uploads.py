@@ -101,7 +101,7 @@ def test_too_large_a_body_is_refused_before_it_is_sent(client):
 
 
 def test_a_full_lane_refuses_at_once_and_the_others_go_on(client, still, monkeypatch):
-    monkeypatch.setattr("pipelines.service.lanes.LAGGING_SECONDS", 600)
+    monkeypatch.setattr("pipelines.service.workers.LAGGING_SECONDS", 600)
     with posting(client, "/v1/embed", b"x", declared=99), posting(client, "/v1/embed", b"x", declared=99):
         wait_for(lambda: client.state.lanes.requests["marking"] == 2)
         with posting(client, "/v1/embed", b"", declared=99) as third:
@@ -114,12 +114,12 @@ def test_a_full_lane_refuses_at_once_and_the_others_go_on(client, still, monkeyp
 
 
 def test_uploads_that_trickle_hold_no_place_and_are_cut_off(client, still, monkeypatch):
-    monkeypatch.setattr("pipelines.service.lanes.LAGGING_SECONDS", 600)
+    monkeypatch.setattr("pipelines.service.workers.LAGGING_SECONDS", 600)
     with posting(client, "/v1/detect", b"x", declared=99), posting(client, "/v1/detect", b"x", declared=99):
         wait_for(lambda: client.state.lanes.requests["reading"] == 2)
-        monkeypatch.setattr("pipelines.service.lanes.LAGGING_SECONDS", 0)
+        monkeypatch.setattr("pipelines.service.workers.LAGGING_SECONDS", 0)
         assert client.post("/v1/detect", content=still).status_code == 200
-    monkeypatch.setattr("pipelines.service.gate.MAX_SECONDS_BEHIND", 0.5)
+    monkeypatch.setattr("pipelines.service.access.MAX_SECONDS_BEHIND", 0.5)
     with posting(client, "/v1/detect", b"x", declared=9999) as connection:
         while not select.select([connection], [], [], 0.1)[0]:
             connection.send(b"x")

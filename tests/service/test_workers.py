@@ -70,13 +70,13 @@ def test_a_hung_worker_is_killed(key, embed, limit, cause):
 
 def test_long_requests_leave_the_short_lane(client, embed, still, monkeypatch):
     lanes = client.state.lanes
-    monkeypatch.setattr("pipelines.service.lanes.SHORT_SECONDS", 0.2)
+    monkeypatch.setattr("pipelines.service.workers.SHORT_SECONDS", 0.2)
     first, worker = embed(client), frozen_worker(client)
     try:
         wait_for(lambda: lanes.requests == {"reading": 0, "marking": 0, "long": 1})
         second = embed(client)
         wait_for(lambda: lanes.requests == {"reading": 0, "marking": 0, "long": 2})
-        monkeypatch.setattr("pipelines.service.lanes.SHORT_SECONDS", 100)
+        monkeypatch.setattr("pipelines.service.workers.SHORT_SECONDS", 100)
         assert client.post("/v1/embed", content=still).status_code == 200
         assert not first.done() and not second.done()
     finally:

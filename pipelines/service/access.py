@@ -1,25 +1,58 @@
-"""What every request passes before its body is read: the token, and the limits on size and pace.
+"""Who may use the service, and the gate that every request passes: the token, and the limits on size and pace.
 
-Every error that no route has answered ends here too.
+Every error that no route has answered ends at the gate too.
 """
 
 import asyncio
 import hmac
+import ipaddress
+import os
+import re
 import time
+from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipelines.service.credentials import TOKEN_VARIABLE, is_loopback
+from flowmark.errors import InputError
+from flowmark.keys import Key
+from pipelines.keys import existing_key
 from pipelines.service.errors import response_for
 
+TOKEN_VARIABLE = "FLOWMARK_TOKEN"
 OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
 UPLOAD_PATHS = ("/v1/embed", "/v1/detect", "/v1/verify")
 MAX_JSON_MB = 16
 MIN_BYTES_A_SECOND = 16_000
 MAX_SECONDS_BEHIND = 60
+
+
+@dataclass(frozen=True)
+class Credentials:
+    keys: tuple[Key, ...]
+    """The first marks. All are tried in reading."""
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def load(cls, key_files: tuple[str, ...]) -> "Credentials":
+        token = os.environ.get(TOKEN_VARIABLE, "").strip() or None  # A Secret made from a file ends in a newline.
+        if token and not re.fullmatch("[ -~]+", token):
+            raise InputError(f"{TOKEN_VARIABLE} must be one line of ASCII, so that it fits in a header.")
+        return cls(tuple(existing_key(Path(file)) for file in key_files) or (existing_key(None),), token)
+
+    def check_address(self, host: str) -> None:
+        if self.token is None and not is_loopback(host):
+            raise InputError(f"Listening on {host!r} needs a token: set {TOKEN_VARIABLE}, or listen on 127.0.0.1.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 class Pace:

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from flowmark.extras import MODULES
+from tests.footage import frames_of, write_video
 from tests.pipelines.installs import libraries
 from tests.pipelines.processes import user_environment
 
@@ -35,13 +36,15 @@ def test_the_base_install_is_light(wheel):
     assert sum(int(line.rpartition(",")[2] or 0) for record in records for line in record.splitlines()) < 700e6
 
 
-def test_the_base_install_marks_and_traces(run, media):
+def test_the_base_install_marks_and_traces(run, sample_clip, tmp_path):
+    write_video(tmp_path / "a.mp4", frames_of(sample_clip, 8, (640, 360)))
+
     def flowmark(*arguments):
         done = run("", "flowmark", *arguments, "--json")
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    video_id = json.loads(flowmark("embed", media / "a.mp4", "marked.mp4", "--label", "to=acme"))["id"]
+    video_id = json.loads(flowmark("embed", "a.mp4", "marked.mp4", "--label", "to=acme"))["id"]
     assert json.loads(flowmark("detect", "marked.mp4"))["original"]["labels"] == {"to": "acme"}
     assert json.loads(flowmark("verify", "marked.mp4"))["verdict"] == "intact"
     assert video_id in flowmark("ledger", "--id", video_id)

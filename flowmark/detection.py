@@ -67,7 +67,9 @@ def detect(
         identifier, model = Identifier(Search.of(key, expect, known, ledger)), load_model(model)
         is_long = not scan_all and len(tracks) == 1 and (header_frame_count(local) or math.inf) > _SHORT_FRAMES
         glanced = _glance(local, tracks[0], model, identifier) if is_long else None
-        return traced(glanced or _scan_tracks(local, tracks, model, identifier), identifier.search)
+        detection = glanced or _scan_tracks(local, tracks, model, identifier)
+    damage = detection.damage and detection.damage.replace(str(local), str(path))
+    return traced(replace(detection, damage=damage), identifier.search)
 
 
 def detect_pictures(pictures: Iterable[Picture], model: Model, key: Key, expect: Expected = None) -> Detection:

@@ -11,6 +11,7 @@ from flowmark.timeline.edits import Edit
 from flowmark.verification import Verification
 
 
+@pytest.mark.slow
 def test_the_temporal_experiment_detects_the_papers_edits(source, model, monkeypatch):
     names = ("no edit", "swap 30%", "drop 30%", "insert 30%", "resample x1.25", "interpolate x2")
     monkeypatch.setattr(temporal, "CASES", [case for case in temporal.CASES if case.name in names])

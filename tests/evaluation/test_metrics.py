@@ -61,6 +61,7 @@ def test_ssim_matches_its_definition():
     assert metrics.ssim(still(a), still(a)) == 1
 
 
+@pytest.mark.slow
 def test_lpips_grows_with_the_mark():
     try:
         none, faint, strong = (metrics.lpips_distance(panning(), panning(mark)) for mark in (0, 1, 10))
@@ -69,6 +70,7 @@ def test_lpips_grows_with_the_mark():
     assert 0 == none < faint < strong
 
 
+@pytest.mark.slow
 def test_vmaf_compares_with_the_sources_own_score(capfd):
     same, blurred = metrics.vmaf(panning(), panning(), step=2), metrics.vmaf(panning(), panning(blur=5), step=2)
     assert same.score > 95 and same.ratio == 1

@@ -39,6 +39,7 @@ def test_families_are_complete_and_names_unique(table, quick, sizes):
 
 
 @pytest.mark.parametrize(("table", "pixel_format", "count"), [(VIDEO, "yuv420p", 3), (STILLS, "rgb24", 1)])
+@pytest.mark.slow
 def test_every_distortion_keeps_the_frame_count_and_spares_its_input(table, pixel_format, count):
     frames = [av.VideoFrame.from_ndarray(picture(97, 55)).reformat(format=pixel_format) for _ in range(count)]
     before = pixels(frames)
@@ -69,6 +70,7 @@ def test_every_distortion_keeps_the_frame_count_and_spares_its_input(table, pixe
         ("rotate 10", lambda x: reference.rotate(x, 10, reference.InterpolationMode.BILINEAR)),
     ],
 )
+@pytest.mark.slow
 def test_edits_match_torchvision(name, expected):
     wanted = 255 * expected(torch.from_numpy(picture()).movedim(2, 0) / 255).movedim(0, 2).numpy()
     error = np.abs(distorted(name, picture()) - wanted)

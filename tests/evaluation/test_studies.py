@@ -52,6 +52,7 @@ def test_occluding_rectangles_cover_the_area_asked(area, count, seed):
     assert covered.mean() == pytest.approx(area, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_partly_erased_mark_reads_and_a_wholly_erased_one_does_not(setup, monkeypatch):
     for name, values in (("AREAS", (0.2,)), ("FRAGMENTS", (3,)), ("DROPPED", (1.0,))):
         monkeypatch.setattr(occlusion, name, values)
@@ -61,12 +62,14 @@ def test_a_partly_erased_mark_reads_and_a_wholly_erased_one_does_not(setup, monk
     assert rows["dropped pixels"]["bit_accuracy"] < 0.7
 
 
+@pytest.mark.slow
 def test_another_secret_changes_the_pattern_but_not_where_it_is_strong(setup):
     rows = by(secrets.run(setup).rows, "changed")
     assert rows["frame index"]["correlation"] > 0.3 > rows["ID"]["correlation"]
     assert abs(rows["key"]["correlation"]) < 0.2 < 0.6 < rows["key"]["envelope_correlation"]
 
 
+@pytest.mark.slow
 def test_a_wider_network_is_counted_as_costlier(setup, monkeypatch):
     monkeypatch.setattr(efficiency, "PRESETS", {"compact": COMPACT, "wide": replace(COMPACT, stem_width=128)})
     monkeypatch.setattr(efficiency, "_TIMED_FOR_SECONDS", 0)
@@ -75,6 +78,7 @@ def test_a_wider_network_is_counted_as_costlier(setup, monkeypatch):
     assert compact["embed_gflops"] == wide["embed_gflops"] < compact["extract_gflops"] < wide["extract_gflops"]
 
 
+@pytest.mark.slow
 def test_the_ablation_repeats_only_its_baseline(setup, short_clips, monkeypatch):
     monkeypatch.setattr(ablation, "SWITCHES", ["JND"])
     rows = ablation.run(replace(setup, budget=replace(setup.budget, seeds=2))).rows
@@ -82,12 +86,14 @@ def test_the_ablation_repeats_only_its_baseline(setup, short_clips, monkeypatch)
     assert len({row["psnr"] for row in rows}) == 3
 
 
+@pytest.mark.slow
 def test_a_longer_message_reads_worse(setup, short_clips, monkeypatch):
     monkeypatch.setattr(message_length, "LENGTHS", (32, 320))
     short, long = message_length.run(setup).rows
     assert short["robust_accuracy"] > long["robust_accuracy"] + 0.05 > 0.55
 
 
+@pytest.mark.slow
 def test_the_mask_ratio_reaches_the_recipe(setup, monkeypatch):
     def report(runs, variants):
         figures = ("psnr", "clean_accuracy", "robust_accuracy", "mask_accuracy")
@@ -97,6 +103,7 @@ def test_the_mask_ratio_reaches_the_recipe(setup, monkeypatch):
     assert [row["psnr"] for row in mask_ratio.run(setup).rows] == list(mask_ratio.RATIOS)
 
 
+@pytest.mark.slow
 def test_an_informed_attacker_removes_and_copies_a_mark_without_the_key(setup):
     rows = by(attacks.run(setup).rows, "attack")
     assert rows["none"]["exact_id"] == rows["copy, informed"]["exact_id"] == 2
@@ -105,6 +112,7 @@ def test_an_informed_attacker_removes_and_copies_a_mark_without_the_key(setup):
     assert not any(row["wrong_id"] for row in rows.values())
 
 
+@pytest.mark.slow
 def test_reconstruction_is_measured_before_and_after_stage_4(setup, short_clips, autoencoder, monkeypatch):
     monkeypatch.setattr(attacks, "_averaging", lambda *_: [])
     monkeypatch.setattr(attacks, "AUTOENCODER_SIDES", (256,))

@@ -45,6 +45,7 @@ def chosen(name, media, **options):
         return choose(StudyJob(name, Location.parse(media), Budget(), **options), ReadableFiles(downloads, 2))
 
 
+@pytest.mark.slow
 def test_a_study_prints_its_rows_and_keeps_a_table_and_a_plot(stills, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(strength, "STRENGTHS", (0.5, 1.5))
     assert main(["study", "strength", str(stills), "--files", "1", "--plot", "plot.png", "--json"]) == 0
@@ -75,6 +76,7 @@ def test_one_folder_is_split_so_that_nothing_measured_is_trained_on(stills):
         chosen("ablation", stills, corpus=Location.parse(stills))
 
 
+@pytest.mark.slow
 def test_shards_are_trained_on_unless_they_hold_a_measured_file(stills, tmp_path):
     media, shards = Location.parse(stills), Location.parse(tmp_path / "shards")
     group = Group(TRAIN, media.files(), Limits())
@@ -107,6 +109,7 @@ def test_bad_input_exits_with_2_and_makes_nothing(arguments, cause, stills, tmp_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_inspect_needs_no_key_and_no_heavy_import(sample_clip, tmp_path):
     modules = imported_by("inspect", sample_clip, "picture.png", "--device", "cpu")
     assert "onnxruntime" in modules and not modules & set(HEAVY)

@@ -12,7 +12,9 @@ from flowmark.ledger import Ledgers
 from flowmark.media.picture import Picture
 from flowmark.media.round_trip import round_trip
 from flowmark.reading.reader import Correction, KeyedReader
+from flowmark.reading.search import Search
 from flowmark.reports.summaries import describe_detection
+from flowmark.timeline.order import read_order
 from tests.footage import frames_of, write_video
 
 pytestmark = pytest.mark.slow
@@ -118,12 +120,13 @@ def test_reading_goes_on_past_damage_and_a_part_read_file_is_never_called_unmark
 
 
 @pytest.mark.parametrize("edit", [(), (partial(rotate, 7), partial(crop, 0.7))], ids=["plain", "turned"])
-def test_the_matching_key_is_found_among_ten(edit, marked, key, tmp_path):
+def test_the_matching_key_is_found_among_ten(edit, marked, model, key, tmp_path):
     frames = Distortion("", "", edits=edit).apply(frames_of(marked, 12), np.random.default_rng(0))
     copy, keys = write_video(tmp_path / "copy.mp4", frames), [*OTHER_KEYS[:6], key, *OTHER_KEYS[6:]]
     detection = flowmark.detect(copy, expect=[OTHER_ID, ID], key=keys)
     assert (detection.id, detection.key_fingerprint) == (ID, key.fingerprint)
-    assert flowmark.verify(copy, key=keys).indices[:8] == list(range(8))
+    order = read_order(map(Picture.from_frame, frames), model, Search.of(keys))
+    assert (order.anchors.indices[:8].tolist(), order.is_framed_whole) == (list(range(8)), not edit)
 
 
 def test_each_keys_mark_is_traced_to_its_own_row(source, key, tmp_path):

@@ -38,6 +38,10 @@ class Pose:
     def is_unchanged(self) -> bool:
         return np.array_equal(self.matrix, np.eye(3))
 
+    @property
+    def moves(self) -> bool:
+        return not self.is_unchanged or bool(self.shift.any())
+
     def then(self, inner: "Pose") -> "Pose":
         """The pose of a mark that has pose `inner` once this one is undone."""
         return Pose(self.matrix @ inner.matrix, inner.shift)

@@ -34,7 +34,7 @@ class Correction:
 
     @property
     def is_none(self) -> bool:
-        return self.pose.is_unchanged and not self.pose.shift.any() and not self.hue_quarters and self.contrast == 1
+        return not self.pose.moves and not self.hue_quarters and self.contrast == 1
 
     def apply(self, grid: np.ndarray) -> np.ndarray:
         grid = self.pose.straighten_grid(grid)

@@ -49,6 +49,8 @@ class Scan:
         self._correction = Correction()
         self._sampled = [self._correction]  # Of each sample in the last block.
         self.frames = 0
+        self.was_moved = False
+        """Whether any sample was read under a changed pose."""
         self._numbers: list[int] = []
         self._seconds: list[float] = []
         self._last_seconds = 0.0
@@ -146,6 +148,7 @@ class Scan:
                 self._sampled = [better.correction if was_lost else self._correction for was_lost in lost]
                 self._correction = self._sampled[-1]
         self._soft.append(soft)
+        self.was_moved |= any(each.pose.moves for each in self._sampled)
         agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs]
         self._stride = _EASY_STRIDE if max(agreements, default=0) > PLAIN else _STRIDE
 

@@ -38,6 +38,8 @@ class Order:
     """When each frame starts, and then when the last one ends."""
     damaged: np.ndarray
     """For each frame, whether it may be the decoder's guess. Frames may be lost just before the first of a row."""
+    is_framed_whole: bool = False
+    """An ID was found, and the mark lay over the whole picture throughout, as it was written."""
 
 
 def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage: Sequence[str] = ()) -> Order:
@@ -61,7 +63,7 @@ def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage
             theirs = anchors_of(other)
             splices += [_splice(segment, own, theirs) for segment in spliced]
     splices.sort(key=lambda splice: splice.start)
-    return Order(detection, search.keys[proof.key], own, notes, splices, seconds, damaged)
+    return Order(detection, search.keys[proof.key], own, notes, splices, seconds, damaged, not scan.was_moved)
 
 
 def _read(pictures: Iterable[Picture], scan: Scan, chip_reader: ChipReader) -> tuple[Sequence[float], np.ndarray]:

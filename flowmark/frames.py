@@ -46,10 +46,18 @@ class Watermarker:
         search = Search.of(self._key, expect, ledger=ledger)
         return traced(scan_pictures(_pictures(_as_array(frames)), self._model, Identifier(search)), search)
 
-    def verify(self, frames: Frames, *, expect: Expected = None, original_frames: int | None = None) -> Verification:
-        """Times in the result assume 24 frames a second."""
+    def verify(
+        self,
+        frames: Frames,
+        *,
+        original: Frames | None = None,
+        expect: Expected = None,
+        original_frames: int | None = None,
+    ) -> Verification:
+        """Only against the `original`'s frames can the verdict be intact. Times assume 24 frames a second."""
         pictures = _pictures(_as_array(frames))
-        return verify_pictures(pictures, self._model, self._key, expect, original_frames)
+        theirs = None if original is None else list(_pictures(_as_array(original)))
+        return verify_pictures(pictures, self._model, self._key, expect, original_frames, theirs)
 
 
 def _as_array(frames: Frames) -> np.ndarray:

@@ -63,7 +63,7 @@ def test_a_reader_written_from_the_specification_reads_the_golden_video():
 
 def test_the_golden_video_and_still_read_with_the_shipped_model(key):
     result = flowmark.verify(GOLDEN / "marked-1.mp4", key=key)
-    assert (result.id, result.verdict, result.indices) == (ID, "intact", list(range(8)))
+    assert (result.id, result.order, result.indices) == (ID, "intact", list(range(8)))
     assert flowmark.detect(GOLDEN / "marked-1.jpg", key=key).id == ID
 
 

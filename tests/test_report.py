@@ -5,17 +5,24 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
 
 import av
 import numpy as np
 import pytest
 
-from flowmark.errors import InputError
-from flowmark.reports.page import MAX_PICTURED, write_report
+from flowmark.comparing.changes import Box, Change
+from flowmark.comparing.references import Reference
+from flowmark.comparing.sound import SoundChange
+from flowmark.comparing.treatment import Treatment
+from flowmark.ledger import Row
+from flowmark.reports.page import MAX_PICTURED, report_page
 from flowmark.reports.summaries import describe_edit, describe_stretch, describe_verdict
 from flowmark.timeline.edits import Edit
 from flowmark.timeline.verdict import Stretch
 from flowmark.verification import Verification
+from pipelines.cli import main
 
 FRAMES, LEVELS_PER_FRAME, PHONE_WIDTH = 60, 4, 360
 ID = "0123456789abcdef"
@@ -35,6 +42,19 @@ EDITED = Verification(
     undetermined=[Stretch(40, 46, True, 1.6, 1.84)],
     original_frames=70,
     seconds=2.4,
+)
+ALTERED = replace(
+    INTACT,
+    verdict="edited",
+    footage="altered",
+    changes=[Change(24, 36, Box(0.25, 0.25, 0.25, 0.5), 30, 35, Box(0.5, 0.25, 0.25, 0.5))],
+    sound_changes=[SoundChange("shifted", 0, 2.4, 0.2)],
+    treatment=Treatment(mirrored=True),
+    notes=["<i>a note"],
+    sha256="ab" * 32,
+    key_fingerprint="f00d" * 4,
+    false_alarm=3e-12,
+    original=Row(source="a.mp4", output="b.mp4", labels={"recipient": "<b>Ann"}, status="marked", time_ns=0),
 )
 RESULTS = {
     "intact": INTACT,
@@ -63,6 +83,9 @@ const look = frame => {
     width: page.documentElement.scrollWidth,
     outside: all("script, [href], [src]:not([src^='data:'])").length,
     shapes: Object.fromEntries(["order", "changed", "foreign", "unreadable"].map(kind => [kind, boxes("." + kind)])),
+    marks: all(".picture i").map(mark => [mark.getBoundingClientRect(), mark.previousSibling.getBoundingClientRect()])
+      .map(([a, b]) => [(a.x - b.x) / b.width, (a.y - b.y) / b.height, a.width / b.width, a.height / b.height]),
+    tops: all(".picture").map(each => each.getBoundingClientRect().top),
     items: all("li").map(item => ({text: item.innerText, levels: all("img", item).map(level)})),
   };
 };
@@ -91,10 +114,12 @@ def shown(video, tmp_path_factory):
         pytest.skip("needs chromium on PATH")
     folder = tmp_path_factory.mktemp("reports")
     for name, result in RESULTS.items():
-        write_report(result, video, folder / f"{name}.html")
+        (folder / f"{name}.html").write_text(report_page(result, video), "utf-8")
+    altered = replace(ALTERED, compared_with=Reference("original", str(video), "cd" * 32))
+    (folder / "altered.html").write_text(report_page(altered, video), "utf-8")
     truncated = folder / "truncated.mkv"
     truncated.write_bytes(video.read_bytes()[: video.stat().st_size * 2 // 3])
-    write_report(replace(EDITED, damage="<b>it ends early"), truncated, folder / "damaged.html")
+    (folder / "damaged.html").write_text(report_page(replace(EDITED, damage="<b>it ends early"), truncated), "utf-8")
 
     frames = [
         f"<iframe name={page.stem} src={page.name} width={PHONE_WIDTH}></iframe>" for page in folder.glob("*.html")
@@ -161,9 +186,9 @@ def test_a_damaged_file_keeps_the_pictures_before_the_damage(shown):
     assert "No picture" in page["items"][3]["text"]
 
 
-def test_the_line_breaks_at_jumps_and_gaps_and_follows_reversals(video, tmp_path):
-    write_report(replace(INTACT, indices=[0, 1, 2, None, 9, 7, 6, 5, 3, 3], original_frames=10), video, tmp_path / "r")
-    strokes = np.array(re.findall(r"M(\d+) (\d+) (\d+) (\d+)", (tmp_path / "r").read_text()), int) // 100
+def test_the_line_breaks_at_jumps_and_gaps_and_follows_reversals(video):
+    page = report_page(replace(INTACT, indices=[0, 1, 2, None, 9, 7, 6, 5, 3, 3], original_frames=10), video)
+    strokes = np.array(re.findall(r"M(\d+) (\d+) (\d+) (\d+)", page), int) // 100
     lines = [(x0, 9 - y0, x1, 9 - y1) for x0, y0, x1, y1 in strokes.tolist() if x0 != x1]
     assert lines == [(0, 0, 2, 2), (5, 7, 7, 5), (8, 3, 9, 3)]
     assert [4, 0, 4, 0] in strokes.tolist()
@@ -171,19 +196,33 @@ def test_the_line_breaks_at_jumps_and_gaps_and_follows_reversals(video, tmp_path
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_the_plot_of_a_long_video_stays_small(video, tmp_path, shuffled):
+def test_the_plot_of_a_long_video_stays_small(video, shuffled):
     indices = np.random.default_rng(0).permutation(200_000) if shuffled else np.arange(200_000)
-    write_report(replace(INTACT, indices=indices.tolist()), video, tmp_path / "report.html")
-    assert (tmp_path / "report.html").stat().st_size < 100_000
+    assert len(report_page(replace(INTACT, indices=indices.tolist()), video)) < 100_000
 
 
-def test_a_report_replaces_an_earlier_one_but_never_the_video(video, tmp_path):
+def test_a_change_is_boxed_in_the_original_and_the_copy_side_by_side(shown):
+    page = shown["altered"]
+    assert pictured_frames(page) == [[35, 30], []]
+    assert np.allclose(page["marks"], [[0.5, 0.25, 0.25, 0.5], [0.25, 0.25, 0.25, 0.5]], atol=0.02)
+    assert page["tops"][0] == page["tops"][1]
+    assert "The sound comes 0.20 s late" in page["items"][1]["text"]
+
+
+def test_the_page_opens_with_what_was_checked_and_holds_the_record(shown):
+    text = shown["altered"]["text"]
+    assert text.index("What was checked") < text.index("Mirrored") < text.index("<i>a note") < text.index("Change 1")
+    for fact in ("ab" * 32, "cd" * 32, "f00d" * 4, "<b>Ann", "Under 3e-12", f"FlowMark {version('flowmark-video')}"):
+        assert fact in text
+    assert f"{datetime.now(UTC):%Y-%m-}" in text
+
+
+def test_a_report_replaces_an_earlier_one_but_never_a_file_that_it_read(video, key, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOWMARK_KEY", key.secret.hex())
     before, report, link = video.read_bytes(), tmp_path / "report.html", tmp_path / "link.html"
     report.write_text("earlier")
-    write_report(INTACT, video, report)
-    assert ID in report.read_text("utf-8")
-    link.symlink_to(video)
-    with pytest.raises(InputError, match="never written over"):
-        write_report(INTACT, video, link)
-    assert video.read_bytes() == before
-    assert set(tmp_path.iterdir()) == {report, link}
+    link.symlink_to(original := shutil.copy(video, tmp_path / "original.mkv"))
+    for name, code in ((report, 0), (link, 2)):
+        assert main(["verify", str(video), "--original", str(original), "--report", str(name)]) == code
+    assert "<h1>Intact" in report.read_text("utf-8")
+    assert original.read_bytes() == before

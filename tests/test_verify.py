@@ -9,6 +9,7 @@ from flowmark.media.picture import Picture
 from tests.footage import frames_of, write_video
 
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -20,9 +21,11 @@ def named(result):
     return [(edit.kind, edit.start, edit.end) for edit in result.edits]
 
 
-def test_the_default_output_is_intact(marked, key):
+def test_with_nothing_to_compare_only_the_order_is_vouched_for(marked, key):
     result = flowmark.verify(marked, key=key)
-    assert (result.verdict, result.id, result.indices) == ("intact", ID, list(range(48)))
+    assert (result.order, result.id, result.indices) == ("intact", ID, list(range(48)))
+    assert (result.verdict, result.footage, result.sound) == ("undetermined", "unchecked", "unchecked")
+    assert "nothing to compare" in result.notes[0]
     assert named(flowmark.verify(marked, original_frames=60, key=key)) == [("trim_end", 48, 48)]
 
 
@@ -85,10 +88,4 @@ def test_black_frames_are_undetermined(marked, verify):
 @pytest.mark.parametrize("crf", [23, 28, 33])
 def test_compression_alone_is_never_an_edit(crf, marked, key, tmp_path):
     copy = write_video(tmp_path / "copy.mp4", frames_of(marked), crf=str(crf))
-    assert flowmark.verify(copy, expect=ID, key=key).verdict in ("intact", "undetermined")
-
-
-def test_a_still_is_refused(source, key, tmp_path):
-    frames_of(source, 1)[0].to_image().save(tmp_path / "a.png")
-    with pytest.raises(flowmark.InputError, match="Use detect"):
-        flowmark.verify(tmp_path / "a.png", key=key)
+    assert flowmark.verify(copy, expect=ID, key=key).order in ("intact", "undetermined")

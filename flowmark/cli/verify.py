@@ -10,15 +10,16 @@ from flowmark.errors import InputError
 
 
 def add_commands(subparsers: Subparsers) -> None:
-    command = add_command(subparsers, "verify", _verify, "list how a marked video was re-cut")
-    command.add_argument("--frames", metavar="N", type=int, help="the original's frame count, if no ledger has it")
+    command = add_command(subparsers, "verify", _verify, "compare a copy with its original, and list what changed")
+    command.add_argument("--original", metavar="FILE", action=Once, help="default: the one that the ledger has")
+    command.add_argument("--frames", metavar="N", type=int, help="the original's frame count, if there is no original")
     command.add_argument("--report", metavar="FILE.html", action=Once, help="also write a page that anyone can read")
     add_search_options(command)
 
 
 def _verify(args: argparse.Namespace) -> Outcome:
     from flowmark.reports.summaries import describe_verification
-    from flowmark.storage.atomic import atomic_output
+    from flowmark.storage.atomic import atomic_output, write_errors_named
     from flowmark.storage.files import fetched
     from flowmark.verification import verify
 
@@ -27,12 +28,13 @@ def _verify(args: argparse.Namespace) -> Outcome:
     with fetched(args.file) as path, ExitStack() as report:
         search = chosen_search(args)
         if args.report:  # A name that cannot be written is refused before the work.
-            inputs = [args.file, *search["ledger"].locations]
+            inputs = [args.file, *filter(None, [args.original]), *search["ledger"].locations]
             draft = report.enter_context(atomic_output(inputs, args.report, overwrite=True))
-        result = verify(path, original_frames=args.frames, model=open_model(args), **search)
+        result = verify(path, original=args.original, original_frames=args.frames, model=open_model(args), **search)
         if args.report:
-            from flowmark.reports.page import write_report
+            from flowmark.reports.page import report_page
 
-            write_report(result, path, draft, result.original.source if result.original else None)
-    lines = [*describe_verification(result).split("\n"), *describe_tracing(result, search, args)]
+            with write_errors_named(args.report):
+                draft.write_text(report_page(result, path), "utf-8")
+    lines = [*describe_verification(result), *describe_tracing(result, search, args)]
     return Outcome(asdict(result), lines, 0 if result.verdict == "intact" else 1)

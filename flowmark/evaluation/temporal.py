@@ -109,9 +109,9 @@ def score(result: Verification, places: np.ndarray, frames: int, *, placed: bool
     distinct = len(set(truth) - {None})
     added, removed = (sum(getattr(edit, count) for edit in result.edits) for count in ("added", "removed"))
     row = {
-        "verdict": result.verdict,
-        "called_edited": result.verdict == "edited",
-        "right_verdict": result.verdict == ("intact" if truth == list(range(frames)) else "edited"),
+        "verdict": result.order,
+        "called_edited": result.order == "edited",
+        "right_verdict": result.order == ("intact" if truth == list(range(frames)) else "edited"),
         "indices_right": float(np.mean([a == b for a, b in zip(result.indices, truth, strict=True)])),
         "foreign_indexed": sum(result.indices[frame] is not None for frame in np.flatnonzero(places == FOREIGN)),
         "count_error": abs(added - (len(places) - distinct)) + abs(removed - (frames - distinct)),

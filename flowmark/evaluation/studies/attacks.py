@@ -67,8 +67,8 @@ def _averaging(trial: Trial, other: Trial, setup: Setup) -> Iterator[Row]:
         row = {"attack": attack} | trial.read(frames, model, marker.word)
         if still:
             return row
-        verdict = verify_pictures(map(Picture.from_frame, frames), model, trial.key).verdict
-        return row | {name: verdict == name for name in _VERDICTS}
+        order = verify_pictures(map(Picture.from_frame, frames), model, trial.key).order
+        return row | {name: order == name for name in _VERDICTS}
 
     yield read("none", published)
     grids = grids_of(published)

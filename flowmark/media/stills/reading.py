@@ -80,6 +80,3 @@ def errors_named(source: Source, file: PictureFile | None = None) -> Iterator[No
         raise source.damaged(error.strerror or "" if isinstance(error, av.FFmpegError) else str(error)) from error
     except MemoryError as error:
         raise OutOfMemoryError(f"not enough memory to read {source.name}") from error
-
-
-still_kind = picture_format

@@ -1,0 +1,1 @@
+"""Holding a copy against its original: aligned in time, space and colour, then judged."""

@@ -1,0 +1,163 @@
+"""The likeliest place of each frame in the original, from its distances and its index together.
+
+A path holds an offset from the copy's clock to the original's, and pays a price wherever the offset changes. The clock
+counts frames or, where the frame rate may have been converted, seconds.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flowmark.comparing.following import CODEC_RATIO, DISTANCE_FLOOR
+from flowmark.format.frame_index import INDEX_PERIOD
+from flowmark.timeline.anchors import UNKNOWN
+
+# All in units of one edit's price.
+_LEANING = 0.02
+"""For each unit of log distance that a codec could explain: enough to place an edit, and too little to make one."""
+_CONTRADICTION, _WORST = 4.0, 3.5
+_INDEX_WORTH = 1.6
+"""Less than the two edits that would move one frame, and for two frames more than the three that swap them."""
+_JUMP_LEANING = 0.01
+_STEADY_RATIO, _SAME_RATE = 1.6, 2e-4
+_LONGEST_HOLD = 600
+
+
+@dataclass(frozen=True)
+class Ordering:
+    indices: np.ndarray
+    """Each frame's number in the original, or UNKNOWN."""
+    offsets: np.ndarray
+    """From the copy's clock to the original's, in the original's frames."""
+    by_time: bool
+
+
+class _Path(NamedTuple):
+    cost: float
+    offset: int
+    since: int
+    before: "_Path | None"
+
+
+def find_order(
+    numbers: np.ndarray,
+    distances: np.ndarray,
+    claimed: np.ndarray,
+    is_foreign: np.ndarray,
+    seconds: np.ndarray,
+    original_seconds: np.ndarray,
+) -> Ordering:
+    """`numbers` and `distances` [frames, N] are each frame's candidates, UNKNOWN for none; `claimed` its read index."""
+    costs = _costs(numbers, distances, claimed)
+
+    def by_count(position: int, number: int) -> Iterable[int]:
+        return (number - position,)
+
+    cost, indices, offsets = _cheapest(
+        numbers, costs, is_foreign, by_count, range(0, 1), len(original_seconds) - len(seconds), 0
+    )
+    if not cost >= 1 or not _may_be_converted(seconds, original_seconds):
+        return Ordering(indices, offsets, by_time=False)
+    period = frame_period(original_seconds)
+    starts, shown = original_seconds / period, seconds / period
+    ends = np.append(starts[1:], starts[-1] + 1)
+
+    def by_time(position: int, number: int) -> Iterable[int]:
+        first = math.floor(starts[number] - shown[position] - 0.01)
+        return range(first, min(math.ceil(ends[number] - shown[position] - 0.99), first + _LONGEST_HOLD) + 1)
+
+    slack = math.ceil(max(frame_period(seconds) / period, 1))
+    last = round(starts[-1] - shown[-1])
+    time_cost, timed, time_offsets = _cheapest(
+        numbers, costs, is_foreign * frame_period(seconds) / period, by_time, range(-slack, slack + 1), last, slack + 1
+    )
+    if time_cost < cost - 0.5:
+        return Ordering(timed, time_offsets, by_time=True)
+    return Ordering(indices, offsets, by_time=False)
+
+
+def frame_period(seconds: np.ndarray) -> float:
+    """The usual time between frames, to better than the clock's own ticks."""
+    steps = np.diff(seconds)
+    if not len(steps):
+        return 0.0
+    usual = np.sort(steps)[len(steps) // 2]
+    return float(steps[np.abs(steps - usual) <= 0.3 * usual].mean())
+
+
+def _is_steady(seconds: np.ndarray) -> bool:
+    steps = np.diff(seconds)
+    return len(steps) > 0 and bool(0 < steps.max() < _STEADY_RATIO * steps.min())
+
+
+def _may_be_converted(seconds: np.ndarray, original_seconds: np.ndarray) -> bool:
+    """Frames that were removed, with the others left at their times, are no change of rate."""
+    if not _is_steady(seconds) or len(original_seconds) < 2:
+        return False
+    ratio = frame_period(seconds) / frame_period(original_seconds)
+    # Some clocks tick in milliseconds, which blurs the rate of a short clip.
+    return not _is_steady(original_seconds) or abs(ratio - 1) > _SAME_RATE + 2e-3 / min(
+        seconds[-1], original_seconds[-1]
+    )
+
+
+def _costs(numbers: np.ndarray, distances: np.ndarray, claimed: np.ndarray) -> np.ndarray:
+    distances = np.where(numbers == UNKNOWN, 2, distances) + np.float32(DISTANCE_FLOOR)
+    excess = np.log(distances / distances.min(1, keepdims=True))
+    costs = _LEANING * excess + np.clip(_CONTRADICTION * (excess - math.log(CODEC_RATIO)), 0, _WORST)
+    is_other = (claimed[:, None] != UNKNOWN) & ((numbers - claimed[:, None].astype(numbers.dtype)) % INDEX_PERIOD != 0)
+    return costs + np.float32(_INDEX_WORTH) * is_other
+
+
+def _price(jump: int) -> float:
+    return 1 + _JUMP_LEANING * math.log1p(jump)
+
+
+def _cheapest(
+    numbers: np.ndarray,
+    costs: np.ndarray,
+    added: np.ndarray,
+    offsets_of: Callable[[int, int], Iterable[int]],
+    first_offsets: range,
+    last_offset: int,
+    slack: int,
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """By Viterbi's algorithm. A trimmed start or end is an edit like any other.
+
+    `added` is how much of the original's time each frame of other footage takes up, which is skipped for nothing.
+    """
+
+    def choices(position: int) -> dict[int, tuple[float, int]]:
+        ranked = sorted(zip(costs[position].tolist(), numbers[position].tolist(), strict=True), reverse=True)
+        return {offset: (cost, n) for cost, n in ranked if n != UNKNOWN for offset in offsets_of(position, n)}
+
+    paths = {offset: _Path(0, offset, 0, None) for offset in first_offsets}
+    matched = np.flatnonzero((numbers != UNKNOWN).any(1)).tolist()
+    previous = -1
+    for position in matched:
+        if skipped := round(added[previous + 1 : position].sum()):
+            paths = {o - skipped: _Path(path.cost, o - skipped, position, path) for o, path in paths.items()}
+        leader, passed_over = min(paths.values(), key=lambda path: path.cost), position - previous - 1
+        extended = {}
+        for offset, (cost, _) in choices(position).items():
+            jump = min(abs(offset - leader.offset), abs(offset + passed_over - skipped - leader.offset))
+            price = leader.cost + _price(jump)
+            path = paths.get(offset)
+            if path is None or price < path.cost:
+                path = _Path(price, offset, position, leader)
+            extended[offset] = path._replace(cost=path.cost + cost)
+        paths, previous = extended, position
+    last_offset += round(added[previous + 1 :].sum())
+    trims = ((abs(path.offset - last_offset), path) for path in paths.values())
+    total, _, last = min((path.cost + (trim > slack) * _price(trim), path.offset, path) for trim, path in trims)
+    indices, offsets = np.full(len(numbers), UNKNOWN), np.zeros(len(numbers), int)
+    step: _Path | None = last
+    end = len(numbers)
+    while step:
+        offsets[step.since : end], end, step = step.offset, step.since, step.before
+    for position in matched:
+        indices[position] = choices(position)[offsets[position]][1]
+    return total, indices, offsets

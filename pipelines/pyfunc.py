@@ -36,7 +36,7 @@ def describe(folder: Path, run_id: str) -> None:
     }
     (folder / "python_env.yaml").write_text(yaml.safe_dump(environment))
     model = MlflowModel(run_id=run_id, signature=SIGNATURE)
-    model.add_flavor(pyfunc.FLAVOR_NAME, loader_module=__name__, env={"virtualenv": "python_env.yaml"})
+    pyfunc.add_to_model(model, __name__, python_env="python_env.yaml")
     model.save(folder / "MLmodel")
 
 

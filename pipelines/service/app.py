@@ -17,6 +17,7 @@ from pipelines.service.access import TOKEN_VARIABLE, Credentials, Gate
 from pipelines.service.errors import handle, refusals
 from pipelines.service.metrics import Measured, Metrics
 from pipelines.service.models import Champion
+from pipelines.service.prefixes import Prefixes
 from pipelines.service.schemas import Health
 from pipelines.service.settings import Settings
 from pipelines.service.workers import Lanes, Workers
@@ -42,6 +43,7 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
+    app.state.prefixes = Prefixes.of(settings)
     app.state.batches = batches.Batches(settings) if settings.allow else None
     metrics = Metrics(replica)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these itself, before the gate.

@@ -83,6 +83,10 @@ class DetectOptions(ReadOptions):
 
 class VerifyOptions(ReadOptions):
     frames: int | None = Field(default=None, ge=1, description="The original's frame count, to check the end too.")
+    original: str | None = Field(
+        default=None, description="An s3:// URI or absolute path under an allowed prefix. Default: the ledger's."
+    )
+    report: bool = Field(default=False, description="Answer with the page of `flowmark verify --report`, not JSON.")
 
 
 class BatchFile(Strict):

@@ -17,6 +17,7 @@ class Settings:
     allow: tuple[str, ...] = ()
     """Prefixes that batches may read and write."""
     allow_read: tuple[str, ...] = ()
+    """Those that batches may only read. `verify` may take its original from either kind."""
     max_upload_mb: float = 2000
     time_limit_seconds: float = 3600
     stall_seconds: float = 300

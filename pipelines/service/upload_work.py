@@ -18,11 +18,13 @@ from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key, hide_keys
 from flowmark.ledger import check_labels
 from flowmark.media.containers.naming import own_suffix
+from flowmark.reports.page import report_page
 from flowmark.storage.files import sha256_of
 from flowmark.verification import verify
 from pipelines.isolation import Report, ReportingModel
 from pipelines.service.ledgers import ServiceLedgers
 from pipelines.service.models import ServedModel
+from pipelines.service.prefixes import Prefixes
 from pipelines.service.schemas import DetectOptions, EmbedOptions, VerifyOptions
 from pipelines.service.settings import Settings
 
@@ -101,7 +103,10 @@ class UploadWork:
         common: dict[str, Any] = {"expect": options.expect, "key": self._keys, "ledger": ledgers, "model": self._model}
         if isinstance(options, DetectOptions):
             return asdict(detect(UPLOAD, scan_all=options.scan_all, **common))
-        return asdict(verify(UPLOAD, original_frames=options.frames, **common))
+        # Checked again at the last moment, since links may have changed while the upload waited.
+        original = None if options.original is None else Prefixes.of(self._settings).for_reading(options.original)
+        result = verify(UPLOAD, original=original, original_frames=options.frames, on_frame=self._report, **common)
+        return {"verdict": result.verdict, "page": report_page(result, UPLOAD)} if options.report else asdict(result)
 
 
 @contextmanager

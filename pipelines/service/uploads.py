@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse
 
 from flowmark.detection import Detection
 from flowmark.verification import Verification
@@ -122,17 +122,22 @@ async def embed(request: Request, options: Annotated[EmbedOptions, Query()], fol
 
 
 @router.post("/detect", response_model=Detection, openapi_extra=_FILE_BODY)
-async def detect(request: Request, options: Annotated[DetectOptions, Query()], folder: Folder) -> JsonAnswer:
+async def detect(request: Request, options: Annotated[DetectOptions, Query()], folder: Folder) -> Response:
     """The file's ID, as `flowmark detect --json` gives it. A file without a mark also gets 200."""
-    return await _read(request, folder, options)
-
-
-@router.post("/verify", response_model=Verification, openapi_extra=_FILE_BODY)
-async def verify(request: Request, options: Annotated[VerifyOptions, Query()], folder: Folder) -> JsonAnswer:
-    """How a marked video was re-cut, as `flowmark verify --json` gives it. Every verdict gets 200."""
-    return await _read(request, folder, options)
-
-
-async def _read(request: Request, folder: Path, options: Options) -> JsonAnswer:
     answer, model = await request.app.state.uploads.process(request, folder, options)
     return JsonAnswer(answer, headers={_header("model"): model})
+
+
+@router.post(
+    "/verify",
+    response_model=Verification,
+    openapi_extra=_FILE_BODY,
+    responses={200: {"content": {"text/html": {}}}, **refusals(403)},
+)
+async def verify(request: Request, options: Annotated[VerifyOptions, Query()], folder: Folder) -> Response:
+    """How a copy differs from its original, as `flowmark verify --json` gives it. Every verdict gets 200."""
+    if options.original is not None:
+        request.app.state.prefixes.for_reading(options.original)  # Before the upload is read.
+    answer, model = await request.app.state.uploads.process(request, folder, options)
+    headers = {_header("model"): model, _header("verdict"): answer["verdict"]}
+    return HTMLResponse(answer["page"], headers=headers) if options.report else JsonAnswer(answer, headers=headers)

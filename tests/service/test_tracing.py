@@ -1,11 +1,15 @@
 """A service with two keys and two ledgers: its own, and that of an earlier archive."""
 
 import hashlib
+import shutil
 
+import av
 import pytest
 
 import flowmark
 from flowmark.ledger import open_ledgers
+from tests.footage import frames_of, write_video
+from tests.service.clients import posting, status_of, wait_for
 from tests.service.conftest import running
 
 pytestmark = pytest.mark.slow
@@ -17,6 +21,9 @@ OLD_ID = "00112233aabbccdd"
 @pytest.fixture(scope="module")
 def root(clip, tmp_path_factory):
     root = tmp_path_factory.mktemp("tracing")
+    (root / "masters").mkdir()
+    shutil.copy(clip, root / "masters/clip.mov")
+    (root / "masters/link.mov").symlink_to(clip)
     flowmark.embed(clip, root / "old.mov", id=OLD_ID, key=OLD_KEY, ledger=root / "old", labels={"to": "acme"})
     return root
 
@@ -70,3 +77,49 @@ def test_a_damaged_ledger_is_not_the_uploads_fault(client, root, still):
 def test_a_label_may_not_hold_the_key(client, still, key):
     answer = client.post("/v1/embed", params={"label": f"note={key.secret.hex()}"}, content=still)
     assert answer.status_code == 422 and key.secret.hex() not in answer.text
+
+
+def recoded(path, folder, paint=False):
+    frames = frames_of(path, 8, (640, 360))
+    if paint:
+        pictures = [frame.to_image() for frame in frames]
+        for picture in pictures:
+            picture.paste("magenta", (300, 120, 420, 220))
+        frames = [av.VideoFrame.from_image(picture).reformat(format="yuv420p") for picture in pictures]
+    return write_video(folder / "recoded.mp4", frames).read_bytes()
+
+
+def test_verify_compares_with_the_ledgers_original_and_can_show_the_change(client, root, clip, tmp_path):
+    painted = recoded(root / "old.mov", tmp_path, paint=True)
+    result = client.post("/v1/verify", content=painted).json()
+    assert (result["verdict"], result["footage"], result["compared_with"]["uri"]) == ("edited", "altered", str(clip))
+    page = client.post("/v1/verify?report=true", content=painted)
+    assert page.headers["content-type"].startswith("text/html") and page.headers["x-flowmark-verdict"] == "edited"
+    assert page.text.count("data:image/jpeg") >= 2
+
+
+def test_a_copy_of_an_upload_is_intact_only_by_its_hash_or_a_named_original(client, root, clip, tmp_path):
+    (marked := tmp_path / "marked.mov").write_bytes(client.post("/v1/embed", content=clip.read_bytes()).content)
+    assert client.post("/v1/verify", content=marked.read_bytes()).json()["verdict"] == "intact"
+    copy = recoded(marked, tmp_path)
+    alone = client.post("/v1/verify", content=copy).json()
+    assert (alone["verdict"], alone["footage"]) == ("undetermined", "unchecked")
+    assert "was not kept" in alone["notes"][0]
+    named = client.post("/v1/verify", params={"original": f"{root}/masters/clip.mov"}, content=copy).json()
+    assert (named["verdict"], named["compared_with"]["uri"]) == ("intact", f"{root}/masters/clip.mov")
+
+
+@pytest.mark.parametrize("name", ["ROOT/old.mov", "ROOT/masters/../old.mov", "ROOT/masters/link.mov", "the upload", ""])
+def test_an_original_outside_the_prefixes_is_refused(client, root, still, name):
+    asked = {"original": name.replace("ROOT", str(root)), "report": True}
+    assert client.post("/v1/verify", params=asked, content=still).status_code == 403
+
+
+def test_a_link_made_during_the_upload_is_refused_too(client, root, clip, still):
+    with posting(
+        client, f"/v1/verify?report=true&original={root}/masters/late.mov", still[:9], len(still)
+    ) as connection:
+        wait_for(lambda: list(client.state.uploads.scratch.glob("*/the upload")))
+        (root / "masters/late.mov").symlink_to(clip)
+        connection.sendall(still[9:])
+        assert status_of(connection) == 403

@@ -5,22 +5,59 @@ import heapq
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import groupby, islice
+from itertools import groupby, islice, tee
 from operator import itemgetter
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import Key
 from flowmark.ledger import Ledger, Row, default_location
+from flowmark.media.containers.kinds import CONTAINERS
+from flowmark.media.stills.writing import STILL_SUFFIXES
+from flowmark.storage.listing import states_of
 from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
+from pipelines.archive.request import suffix_of
 from pipelines.archive.worklist import Worklist
 
 _ROWS_PER_FILE = 20_000
+_OUTPUTS_LOOKED_UP = 100
 
 
 def ledger_of(destination: Location, central: Location | None) -> Ledger:
     """The rows of the files in `destination`, with outputs relative to it: in its own ledger, or in a central one."""
     return Ledger(destination, at=Ledger.at(central).location) if central else Ledger(destination)
+
+
+def refuse_another_ledgers_copies(worklist: Worklist, destination: Location, ledger: Ledger) -> None:
+    """A destination does not name its central ledger, so a forgotten or mistyped `--ledger` shows only by its copies.
+
+    They are told from stray files by this machine's default ledger, or else by being most of the outputs.
+    """
+
+    def is_new_to_the_ledger() -> bool:
+        return not any(row.id for history in ledger.histories() for row in history)
+
+    if not is_new_to_the_ledger():
+        return
+    waiting = worklist.execute("SELECT output FROM files WHERE status IS NULL ORDER BY output")
+    media_suffixes = {*CONTAINERS, *STILL_SUFFIXES}
+    names, outputs = tee(name for (name,) in waiting if suffix_of(name) in media_suffixes)
+    wanted, present, versions = 0, 0, dict[str, str]()
+    for name, state in zip(names, states_of(destination / name for name in outputs), strict=True):
+        wanted, present = wanted + 1, present + bool(state.version)
+        if state.version and len(versions) < _OUTPUTS_LOOKED_UP:
+            versions[name] = state.version
+    recorded: dict[str, Row] = {}
+    with suppress(FlowMarkError, OSError):
+        recorded = Ledger(destination, at=default_location()).latest(versions)
+    known_here = any(row.output_version == versions[name] for name, row in recorded.items())
+    # A run beside this one may have made them meanwhile.
+    if (known_here or present > max(1, wanted / 2)) and is_new_to_the_ledger():
+        raise InputError(
+            f"{destination} already holds {present:,} of the outputs, such as {min(versions)}, but the ledger "
+            f"{ledger.location} has no copy in it. If they were made with another --ledger, give that one again. "
+            "Otherwise move them away, or use --overwrite."
+        )
 
 
 @contextmanager

@@ -19,7 +19,14 @@ from flowmark.storage.location import Location
 from pipelines.archive.marking import MarkingWork
 from pipelines.archive.plan import plan
 from pipelines.archive.pool import OnProgress, Pool, Progress, StoppedError
-from pipelines.archive.records import claimed, copy_rows, copy_to_default, ledger_of, record_failures
+from pipelines.archive.records import (
+    claimed,
+    copy_rows,
+    copy_to_default,
+    ledger_of,
+    record_failures,
+    refuse_another_ledgers_copies,
+)
 from pipelines.archive.request import Request
 from pipelines.archive.worklist import Worklist
 
@@ -89,6 +96,8 @@ def archive(
         copy_rows(own, ledger)  # The destination may have had its own ledger so far.
         ledger.check_key(marking.key)
         plan(worklist, destination, ledger, marking.key)
+        if not marking.overwrite:
+            refuse_another_ledgers_copies(worklist, destination, ledger)
         _create(destination, ledger)
         with claimed(destination, ledger, marking.key) if worklist.waiting_totals()[0] else nullcontext():
             record_failures(worklist, ledger)

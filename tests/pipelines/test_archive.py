@@ -295,6 +295,23 @@ def test_a_central_ledger_leaves_only_copies_in_the_destination(master, tmp_path
     assert counts(archive("in", "third", "--ledger", "central", "--key-file", "other.key")) == (1, 0, 0)
 
 
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_rerun_without_its_central_ledger_is_refused_and_writes_nothing(master, tmp_path, worked, elsewhere):
+    if elsewhere:
+        still(tmp_path / "in/b.png")
+    archive("in", "out", "--ledger", "central")
+    if elsewhere:
+        shutil.rmtree("default")
+    still(tmp_path / "in/new.png")
+    before = contents("out")
+    worked.clear()
+    for options in ([], ["--ledger", "mistyped"]):
+        done = archive("in", "out", *options)
+        assert (done.returncode, "another --ledger" in json.loads(done.stdout)["error"]) == (2, True)
+    assert (contents("out"), worked) == (before, [])
+    assert not Path("out", FOLDER).exists() and not Path("mistyped").exists()
+
+
 def test_a_destination_can_move_to_a_central_ledger(master):
     archive()
     assert counts(archive("in", "out", "--ledger", "central")) == (0, 1, 0)

@@ -85,6 +85,8 @@ def interleaved(frame: av.VideoFrame) -> np.ndarray:
     """[height, width, channels] of grey or RGB, then any alpha, in 8 or 16 bits."""
     layout = layout_of(frame.format.name)
     channels = (1 if layout.family == "grey" else 3) + layout.alpha
+    if layout.family == "yuv" and layout.bits > 8:  # swscale overflows on the direct way to packed RGB.
+        frame = frame.reformat(format="gbrap16le" if layout.alpha else "gbrp16le", interpolation=ACCURATE, threads=1)
     packed = frame.reformat(format=_INTERLEAVED[layout.bits > 8][channels - 1], interpolation=ACCURATE, threads=1)
     return _with_plain_rows(_samples(packed, 0, channels)).reshape(frame.height, frame.width, channels)
 

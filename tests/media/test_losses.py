@@ -13,7 +13,7 @@ from flowmark.media.reading.source import Source
 from flowmark.media.writing.mpeg2 import RateLimit
 from flowmark.media.writing.output import Output
 from flowmark.media.writing.source_track import source_tracks
-from tests.media.clips import copied_packets, copy, frames_in, packet_for, times_in, write_clip
+from tests.media.clips import copied_packets, copy, frames_in, packet_for, remux, times_in, write_clip
 
 C2PA = bytes.fromhex("d8fec3d61b0e483c92975828877ec481")
 FILM = Fraction(24000, 1001)
@@ -205,6 +205,39 @@ def test_mpeg2_keeps_its_rate_and_gops(tmp_path, suffix, constant):
     )
     assert after == before
     assert frames_in(output)[0].metadata["timecode"] == "10:00:00:05"
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options", "label"),
+    [
+        ("a.mp4", "libx264", {}, "constant bit rate"),
+        ("a.mkv", "libx265", {}, "constant bit rate"),
+        ("a.mpg", "mpeg1video", {"minrate": "800k"}, "constant bit rate of 0.8 Mb/s"),
+    ],
+)
+def test_a_constant_rate_that_is_not_kept_is_listed(tmp_path, name, codec, options, label):
+    source = write_clip(tmp_path / name, codec, options={"b": "800k", "maxrate": "800k", "bufsize": "327680"} | options)
+    assert lost(source) == [f"{label} (video track 0)"]
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".ts"])
+@pytest.mark.parametrize(
+    ("codec", "unit", "label"),
+    [
+        ("libx264", b"\x0c\xff\xff\x80", "constant bit rate"),
+        ("libx265", b"\x4c\x01\xff\x80", "constant bit rate"),
+        ("libx265", b"\x7e\x01\x02\x01\x80", "the Dolby Vision enhancement layer"),
+    ],
+)
+def test_filler_and_an_enhancement_layer_are_listed(tmp_path, suffix, codec, unit, label):
+    def with_unit(packet):
+        longer = av.Packet(bytes(packet) + len(unit).to_bytes(4) + unit)
+        for name in ("pts", "dts", "duration", "time_base", "is_keyframe"):
+            setattr(longer, name, getattr(packet, name))
+        return longer
+
+    remux(write_clip(tmp_path / "plain.mp4", codec, frames=3), source := tmp_path / f"a{suffix}", with_unit)
+    assert lost(source) == [f"{label} (video track 0)"]
 
 
 def test_what_another_codec_cannot_keep_of_mpeg2_is_listed(tmp_path):

@@ -181,3 +181,9 @@ def test_restating_the_orientation_moves_no_value(stated):
 @pytest.mark.parametrize("name", ["gainmap.jpg", "tiff_iptc.tif", "gif.gif", "heic.heic"])
 def test_real_files_lose_nothing(tmp_path, shared, name):
     assert copy(shared / "reported" / name, tmp_path / name).not_carried == []
+
+
+def test_adobes_other_segments_are_not_taken_for_its_colour_transform(tmp_path):
+    source = save(tmp_path / "a.jpg", extra=segment(0xED, b"Adobe_CM\0\1"))
+    assert copy(source, tmp_path / "b.jpg").not_carried == []
+    assert copy(source, tmp_path / "b.png").not_carried == ["JPEG segment APP13 'Adobe_CM'"]

@@ -41,12 +41,12 @@ MOST_METADATA_BYTES = 65533 - 32
 _QUALITY = 98
 _SUBSAMPLING = {(2, 2): "4:2:0", (2, 1): "4:2:2"}
 _JFIF_MATRICES = (2, 5, 6)  # BT.601, or unstated.
-_APP0, _APP1, _APP2, _APP11, _APP15, _COMMENT = 0xE0, 0xE1, 0xE2, 0xEB, 0xEF, 0xFE
+_APP0, _APP1, _APP2, _APP11, _APP14, _APP15, _COMMENT = 0xE0, 0xE1, 0xE2, 0xEB, 0xEE, 0xEF, 0xFE
 _PROGRESSIVE, _START, _END = 0xC2, 0xD8, 0xD9
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
 _EXIF, _XMP, _ICC = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0"
 _JFIF, _INDEX, _ISO_GAIN_MAP = b"JFIF\0", b"MPF\0", b"urn:iso:std:iso:ts:21496:-1"
-_OF_THE_ENCODING = (_JFIF, b"Adobe", _INDEX)
+_OF_THE_ENCODING = {_APP0: _JFIF, _APP2: _INDEX, _APP14: b"Adobe"}
 _NAMES = {b"Photoshop 3.0\0": IPTC, b"http://ns.adobe.com/xmp/extension/": "extended XMP", _ISO_GAIN_MAP: GAIN_MAP}
 _GAIN_MAP_SIGNS = re.compile(rb"ns\.adobe\.com/hdr-gain-map|ns\.apple\.com/HDRGainMap|" + _ISO_GAIN_MAP)
 _DEPTH_SIGNS, _DEPTH_MAPS = b"ns.apple.com/pixeldatainfo", "depth maps and mattes"
@@ -100,7 +100,8 @@ class Jpeg(PictureFile):
         segments = self._structure[0]
         signed = {content[:4] for marker, content in segments if marker == _APP11 and b"jumdc2pa" in content[:64]}
         for marker, content in segments:
-            if marker == _COMMENT or (_APP0 <= marker <= _APP15 and not content.startswith(_OF_THE_ENCODING)):
+            of_the_encoding = content.startswith(_OF_THE_ENCODING.get(marker, ()))
+            if marker == _COMMENT or (_APP0 <= marker <= _APP15 and not of_the_encoding):
                 yield marker, content, marker == _APP11 and content[:4] in signed
 
     def _parts(self) -> Iterator[Part]:

@@ -56,10 +56,7 @@ class Frame:
         """[height, width, channels] of inks, or of grey or RGB and then any alpha, in 8 or 16 bits."""
         if self.inks is not None:
             return self.inks
-        frame = self.picture.frame
-        if self.layout.family == "yuv" and self.layout.bits > 8:  # swscale overflows on the direct way to packed RGB.
-            frame = frame.reformat(format="gbrp16le", interpolation=planes.ACCURATE, threads=1)
-        samples = planes.interleaved(frame)
+        samples = planes.interleaved(self.picture.frame)
         if self.alpha is None:
             return samples
         top = np.iinfo(samples.dtype).max

@@ -17,7 +17,7 @@ from flowmark.media.planes import layout_of
 from flowmark.media.reading.decoding import open_with_every_track
 from flowmark.media.reading.source import Source, format_name
 from flowmark.media.writing.plan import Handling, Plan, copied_tags, stream_name
-from flowmark.media.writing.source_track import SourceTrack, source_tracks
+from flowmark.media.writing.source_track import CONSTANT_RATE, SourceTrack, source_tracks
 from flowmark.media.writing.track_writer import TrackWriter
 
 _SIDE_DATA = {
@@ -43,7 +43,11 @@ _UNLISTED_SIDE_DATA = {
     "S12M_TIMECODE",
 }
 # Other user data in a bitstream is nearly always an encoder's note about itself.
-_USER_DATA = {b"MDPM": "the camcorder's dates and settings", b"MISPmicrosectime": "MISB time stamps"}
+_USER_DATA = {
+    b"MDPM": "the camcorder's dates and settings",
+    b"MISPmicrosectime": "MISB time stamps",
+    b" rc=cbr ": CONSTANT_RATE,
+}
 _ZERO_GOP_TIMECODE = 1 << 12  # Only the marker bit.
 _UNSPECIFIED = 2
 _ROLES = ~(Disposition.default | Disposition.multilayer | Disposition.still_image)
@@ -88,6 +92,7 @@ def _picture_losses(writer: TrackWriter, after: SourceTrack, has_timecode: bool)
     notes = b"".join(bytes(data) for data in old.side_data[:] if data.type.name == "SEI_UNREGISTERED")
     lost += [label for signature, label in _USER_DATA.items() if signature in notes]
 
+    lost += sorted(before.notable_units - after.notable_units)
     colour_tags = ("colorspace", "color_primaries", "color_trc")
     gop_timecode = before.headers.gop_timecodes[:1] not in (
         (),

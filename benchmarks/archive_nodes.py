@@ -19,14 +19,14 @@ from flowmark.keys import load_key
 from flowmark.ledger.folder import Ledger
 from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
-from pipelines.archive.pool import Progress
+from pipelines.archive.pool import RunProgress
 from pipelines.archive.run import Marking, archive
 from pipelines.private_ray import LEAN_SETTINGS, private_home
 
 _WORKER_NODES = 3
 
 
-def measure(name: str, source: Path, destination: Path, watch: Callable[[Progress], None] | None) -> dict[str, Any]:
+def measure(name: str, source: Path, destination: Path, watch: Callable[[RunProgress], None] | None) -> dict[str, Any]:
     started = time.perf_counter()
     summary = archive(
         Location.parse(source), Location.parse(destination), Marking(load_key(), Model()), on_progress=watch
@@ -44,11 +44,11 @@ def measure(name: str, source: Path, destination: Path, watch: Callable[[Progres
     }
 
 
-def killing(node: Any) -> Callable[[Progress], None]:
+def killing(node: Any) -> Callable[[RunProgress], None]:
     """Kills all of the node's processes at once, a third of the way through."""
     family = [psutil.Process(each.process.pid) for kind in node.all_processes.values() for each in kind]
 
-    def watch(progress: Progress) -> None:
+    def watch(progress: RunProgress) -> None:
         if family and progress.done >= progress.files / 3:
             for process in family + [child for each in family for child in each.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):

@@ -82,7 +82,7 @@ def start(source: str, destination: str) -> dict[str, float]:
     from flowmark.keys import load_key
     from flowmark.model.runtime import Model
     from flowmark.storage.location import Location
-    from pipelines.archive.pool import Pool, Progress
+    from pipelines.archive.pool import Pool, RunProgress
     from pipelines.archive.run import Marking, archive
 
     files, outputs, marking = Location.parse(source), Location.parse(destination), Marking(load_key(), Model())
@@ -92,7 +92,7 @@ def start(source: str, destination: str) -> dict[str, float]:
         archive(files, outputs, marking)
         found = {"seconds": time.process_time() - started}
 
-    def watch(progress: Progress) -> None:
+    def watch(progress: RunProgress) -> None:
         if progress.done >= _UNDER_WAY_FILES:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):

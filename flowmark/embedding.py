@@ -143,7 +143,6 @@ class _Job:
     def _run(self, strength: float, encoding: Encoding) -> Embedded:
         still = is_still(self.source)
         markers: list[Marker] = []
-        margins: list[float] = []
 
         def make_marker() -> Callable[[Picture], None]:
             markers.append(marker := Marker(self.model, self.key, self.video_id, strength, still=still))
@@ -155,17 +154,14 @@ class _Job:
 
             return mark
 
-        def check(written: Path) -> None:
-            margins.extend(self._read_back(written, track) for track in video_tracks(written))
-
-        result = rewrite(self.source, self.draft, make_marker, encoding, overwrite=True, check=check)
+        result = rewrite(self.source, self.draft, make_marker, encoding, overwrite=True)
         return Embedded(
             id=self.video_id,
             word=word_text(markers[0].word),
             frames=result.frames[0],
             psnr=min(marker.psnr for marker in markers),
             strength=strength,
-            margin=min(margins),
+            margin=min(map(self._read_back, video_tracks(self.draft))),
             codec=result.codec,
             not_carried=tuple(result.not_carried),
             previous_id=self._previous_id(),
@@ -174,12 +170,12 @@ class _Job:
             key_fingerprint=self.key.fingerprint,
         )
 
-    def _read_back(self, written: Path, track: int) -> float:
+    def _read_back(self, track: int) -> float:
         """The margin of a track in which `detect` will find the ID."""
         # An ID of 28 digits can only ever be confirmed. Any other must be found unaided.
         expect = None if len(self.video_id) == ID_DIGITS else self.video_id
         for sample in (_spread_grids, _opening_grids):
-            found, margin = prove_grids(sample(written, track), self.model, self.key, expect, limit=1e-8)
+            found, margin = prove_grids(sample(self.draft, track), self.model, self.key, expect, limit=1e-8)
             if found == self.video_id:
                 return margin
         raise UnreadableMarkError

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 import flowmark
 from flowmark.errors import InputError
-from flowmark.evaluation.measure import Row, Trial, measure
+from flowmark.evaluation.measure import Figures, Trial, measure
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
 from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
@@ -72,10 +72,10 @@ def measure_files(
     media: Location | None,
     names: list[str],
     seeds: Sequence[int],
-    work: Callable[[Trial, str], Row],
+    work: Callable[[Trial, str], Figures],
     device: str,
     cluster: Cluster,
-) -> tuple[list[Row], dict[str, str]]:
+) -> tuple[list[Figures], dict[str, str]]:
     """What `work` gives on `device` for each file under each seed, and why the other files were skipped."""
     trials = [(name, seed) for name in names for seed in seeds]
     run = partial(_run_trial, media=media, work=work, device=device)
@@ -88,7 +88,9 @@ def measure_files(
     return measured, skipped
 
 
-def _run_trial(trial: tuple[str, int], media: Location | None, work: Callable[[Trial, str], Row], device: str) -> Row:
+def _run_trial(
+    trial: tuple[str, int], media: Location | None, work: Callable[[Trial, str], Figures], device: str
+) -> Figures:
     cv2.setNumThreads(1)
     name, seed = trial
     folder = media or Location.parse(Path(flowmark.__file__).with_name("sample"))
@@ -100,5 +102,5 @@ def _run_trial(trial: tuple[str, int], media: Location | None, work: Callable[[T
     return result | {"file": name, "seed": seed}
 
 
-def _measure(trial: Trial, device: str, model_files: ModelFiles, settings: EvaluationSettings) -> Row:
+def _measure(trial: Trial, device: str, model_files: ModelFiles, settings: EvaluationSettings) -> Figures:
     return measure(trial, model_files.load(device), quick=settings.quick, strength=settings.strength)

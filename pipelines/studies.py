@@ -12,7 +12,7 @@ from typing import Any
 from flowmark.errors import InputError
 from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import TRAINING_STUDIES, Budget
-from flowmark.evaluation.studies.study import Result, Setup
+from flowmark.evaluation.studies.study import Setup, StudyResult
 from flowmark.evaluation.summary import markdown_table
 from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
@@ -49,7 +49,7 @@ class StudyJob:
         return self.name in TRAINING_STUDIES or self.budget.tuning_steps > 0
 
 
-def run_study(job: StudyJob, model: Model) -> tuple[Result, dict[str, Any]]:
+def run_study(job: StudyJob, model: Model) -> tuple[StudyResult, dict[str, Any]]:
     """The result, and where it came from and is kept."""
     with ExitStack() as downloads:
         files = ReadableFiles(downloads, max(job.budget.frames, CLIP_FRAMES))

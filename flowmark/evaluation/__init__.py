@@ -2,5 +2,5 @@
 
 from typing import Any
 
-Row = dict[str, Any]
+Figures = dict[str, Any]
 """Figures by name, as they go into a table or a JSON file."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowmark.detection import detect_pictures
 from flowmark.evaluation import temporal
-from flowmark.evaluation.measure import Row, Trial, measure
+from flowmark.evaluation.measure import Figures, Trial, measure
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, Frames, apply_all
 from flowmark.format.carriers import GRID
 from flowmark.format.payload import WORD_BITS
@@ -30,7 +30,7 @@ def try_out(model: Model) -> None:
     model.decode(grid)
 
 
-def compare(trial: Trial, champion: Model, candidate: Model, *, quick: bool = False) -> Row:
+def compare(trial: Trial, champion: Model, candidate: Model, *, quick: bool = False) -> Figures:
     """`champion` and `candidate` are `measure`'s rows, and `inherited` has the candidate on the champion's marks."""
     result = {"champion": measure(trial, champion, quick=quick), "candidate": measure(trial, candidate, quick=quick)}
 
@@ -50,7 +50,7 @@ def compare(trial: Trial, champion: Model, candidate: Model, *, quick: bool = Fa
     return result
 
 
-def _read_order(trial: Trial, marked: Frames, *readers: Model) -> list[list[Row]]:
+def _read_order(trial: Trial, marked: Frames, *readers: Model) -> list[list[Figures]]:
     """For each reader, how well it verifies `embed`'s default output: as it is, and with frames dropped and swapped."""
     if len(marked) < SHORTEST_CLIP:
         return [[] for _ in readers]
@@ -61,7 +61,7 @@ def _read_order(trial: Trial, marked: Frames, *readers: Model) -> list[list[Row]
         "re-cut": kept[temporal.swap(_EDITED_SHARE, len(kept), rng).astype(int)],
     }
 
-    def read(reader: Model, name: str, places: np.ndarray) -> Row:
+    def read(reader: Model, name: str, places: np.ndarray) -> Figures:
         result = verify_pictures((Picture.from_frame(output[int(place)]) for place in places), reader, trial.key)
         scores = temporal.score(result, places, len(output), placed=False)
         return {"case": name, "wrong_id": result.id not in (None, trial.id)} | scores

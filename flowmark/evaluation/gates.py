@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from flowmark.evaluation import Row
+from flowmark.evaluation import Figures
 
 GATES = ("quality", "robustness", "false-alarms", "compatibility")
 
@@ -42,7 +42,7 @@ class Check:
         return self.candidate >= self.limit if self.at_least else self.candidate <= self.limit
 
 
-def run_checks(trials: Sequence[Row]) -> list[Check]:
+def run_checks(trials: Sequence[Figures]) -> list[Check]:
     """Videos and stills are judged apart, so that many of one kind cannot hide a loss in the other."""
     checks = list(_false_alarms(trials))
     for kind in ("videos", "stills"):
@@ -52,7 +52,7 @@ def run_checks(trials: Sequence[Row]) -> list[Check]:
     return sorted(checks, key=lambda check: GATES.index(check.gate))
 
 
-def _quality(kind: str, old: list[Row], new: list[Row]) -> Iterator[Check]:
+def _quality(kind: str, old: list[Figures], new: list[Figures]) -> Iterator[Check]:
     for figure, step in _QUALITY_STEPS.items():
         pairs = [
             (before["quality"][figure], after["quality"].get(figure, math.nan))
@@ -64,7 +64,7 @@ def _quality(kind: str, old: list[Row], new: list[Row]) -> Iterator[Check]:
             yield Check("quality", f"{kind}: {figure}", champion, candidate, champion + step, at_least=step < 0)
 
 
-def _robustness(kind: str, old: list[Row], new: list[Row]) -> Iterator[Check]:
+def _robustness(kind: str, old: list[Figures], new: list[Figures]) -> Iterator[Check]:
     # Were only the champion the measure, clips that neither model can mark would let anything through.
     before, after = (fmean(_means(part, "distortions", "exact_id", distortion="clean")) for part in (old, new))
     yield Check("robustness", f"{kind}: exact_id, clean", before, after, _LEAST_CLEAN_IDS, at_least=True)
@@ -74,7 +74,7 @@ def _robustness(kind: str, old: list[Row], new: list[Row]) -> Iterator[Check]:
         yield _paired("robustness", f"{kind}: bit_accuracy, {family}", _FAMILY_STEP, *accuracies)
 
 
-def _compatibility(kind: str, old: list[Row], inherited: list[Row]) -> Iterator[Check]:
+def _compatibility(kind: str, old: list[Figures], inherited: list[Figures]) -> Iterator[Check]:
     before, after = (_means(part, "distortions", "exact_id", distortion="clean") for part in (old, inherited))
     lost = sum(was > now for was, now in zip(before, after, strict=True))
     yield Check("compatibility", f"{kind}: clean IDs lost", None, lost, 0, at_least=False)
@@ -83,7 +83,7 @@ def _compatibility(kind: str, old: list[Row], inherited: list[Row]) -> Iterator[
     yield from _readings("compatibility", kind, same, inherited)
 
 
-def _readings(gate: str, kind: str, old: list[Row], new: list[Row]) -> Iterator[Check]:
+def _readings(gate: str, kind: str, old: list[Figures], new: list[Figures]) -> Iterator[Check]:
     for figure, step in _READING_STEPS.items():
         yield _paired(gate, f"{kind}: {figure}", step, *(_means(part, "distortions", figure) for part in (old, new)))
     before, after = (_means(part, "order", "indices_right") for part in (old, new))
@@ -91,7 +91,7 @@ def _readings(gate: str, kind: str, old: list[Row], new: list[Row]) -> Iterator[
         yield _paired(gate, f"{kind}: frame order", _ORDER_STEP, before, after)
 
 
-def _false_alarms(trials: Sequence[Row]) -> Iterator[Check]:
+def _false_alarms(trials: Sequence[Figures]) -> Iterator[Check]:
     own = [trial["candidate"] for trial in trials]
     read = own + [trial["inherited"] for trial in trials]
     untouched = [row for each in read for row in each["order"] if row["case"] == "untouched"]
@@ -106,7 +106,7 @@ def _false_alarms(trials: Sequence[Row]) -> Iterator[Check]:
         yield Check("false-alarms", name, None, count, 0, at_least=False)
 
 
-def _means(results: list[Row], table: str, figure: str, **where: str) -> list[float]:
+def _means(results: list[Figures], table: str, figure: str, **where: str) -> list[float]:
     """The figure's mean in each trial that has rows with these values."""
     values = ([row[figure] for row in result[table] if where.items() <= row.items()] for result in results)
     return [fmean(each) for each in values if each]

@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 from flowmark.detection import detect_pictures
-from flowmark.evaluation import Row, metrics, temporal
+from flowmark.evaluation import Figures, metrics, temporal
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
 from flowmark.format.payload import word_text
 from flowmark.keys import Key
@@ -54,7 +54,7 @@ class Trial:
             marker(Picture.from_frame(frame))
         return frames, marker
 
-    def read(self, frames: Frames, model: Model, word: np.ndarray, *, confirm: bool = False) -> Row:
+    def read(self, frames: Frames, model: Model, word: np.ndarray, *, confirm: bool = False) -> Figures:
         detection = detect_pictures(map(Picture.from_frame, frames), model, self.key)
         row = {
             "bit_accuracy": float(np.mean([a == b for a, b in zip(detection.word, word_text(word), strict=True)])),
@@ -80,7 +80,7 @@ def measure(
     *,
     quick: bool = False,
     strength: float = 1.0,
-) -> Row:
+) -> Figures:
     """A file's quality figures, and a row for each distortion."""
     still = is_still(trial.path)
     distortions = (QUICK_STILLS if quick else STILLS) if still else (QUICK_VIDEO if quick else VIDEO)
@@ -98,13 +98,13 @@ def measure(
     return result | {"distortions": rows, "temporal": edits}
 
 
-def measure_temporal(trial: Trial, model: Model, original: Frames, marked: Frames) -> list[Row]:
+def measure_temporal(trial: Trial, model: Model, original: Frames, marked: Frames) -> list[Figures]:
     rng = np.random.default_rng(list(trial.key.stream("evaluation edits", 8)))
     return list(temporal.run_cases(original, marked, partial(verify_pictures, model=model, key=trial.key), rng))
 
 
-def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> Row:
-    figures: Row = {"psnr": metrics.psnr(original, marked), "ssim": metrics.ssim(original, marked)}
+def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> Figures:
+    figures: Figures = {"psnr": metrics.psnr(original, marked), "ssim": metrics.ssim(original, marked)}
     if smooth := metrics.smooth_block_rms(original, marked):
         figures |= {"smooth_rms": smooth.rgb, "smooth_luma_rms": smooth.luma}
     if len(original) > 1:

@@ -6,7 +6,6 @@ A still is a clip of one frame. Levels are those of 8-bit samples. The costly me
 import gc
 import json
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -20,12 +19,13 @@ import cv2
 import numpy as np
 
 from flowmark.errors import InputError
+from flowmark.evaluation.protocol import Frames
 from flowmark.media.round_trip import EXACT_CONVERSION, round_trip
+from flowmark.storage.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from torch import nn
 
-Frames = Sequence[av.VideoFrame]
 
 SSIM_WINDOW, SSIM_SIGMA = 11, 1.5
 LPIPS_CROP = 256
@@ -101,8 +101,8 @@ def vmaf(original: Frames, marked: Frames, step: int = 12) -> Vmaf:
 
 
 def _vmaf(pairs: Sequence[tuple[av.VideoFrame, av.VideoFrame]], step: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "vmaf.json")
+    with scratch_folder() as folder:
+        log = folder / "vmaf.json"
         _run_libvmaf(pairs, step, log)
         gc.collect()  # The log is written when the filter graph is freed.
         return json.loads(log.read_text())["pooled_metrics"]["vmaf"]["mean"]

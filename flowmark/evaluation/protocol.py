@@ -18,7 +18,7 @@ from numpy.random import Generator
 from flowmark.media.round_trip import EXACT_CONVERSION, CodecName, round_trip
 
 Frames = list[av.VideoFrame]
-PictureChange = Callable[[np.ndarray, Generator], np.ndarray]
+RgbEdit = Callable[[np.ndarray, Generator], np.ndarray]
 """Makes a new [H, W, 3] uint8 RGB picture from another. Every frame of a clip gets a generator in the same state."""
 
 GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
@@ -45,7 +45,7 @@ class Transcode:
 
 
 @dataclass(frozen=True)
-class Jpeg:
+class JpegCompression:
     quality: int
 
     def __call__(self, frames: Frames) -> Frames:
@@ -62,8 +62,8 @@ class Distortion:
 
     name: str
     family: str
-    compression: Transcode | Jpeg | None = None
-    edits: tuple[PictureChange, ...] = ()
+    compression: Transcode | JpegCompression | None = None
+    edits: tuple[RgbEdit, ...] = ()
 
     def apply(self, frames: Frames, rng: Generator) -> Frames:
         """The distorted clip, in any pixel format. `frames` is left as it was."""
@@ -96,7 +96,7 @@ def _pictures(frames: Frames) -> Iterator[np.ndarray]:
         yield reformatter.reformat(frame, format="rgb24", interpolation=EXACT_CONVERSION, threads=1).to_ndarray()
 
 
-def _edited(pictures: Iterable[np.ndarray], edits: Sequence[PictureChange], rng: Generator) -> Frames:
+def _edited(pictures: Iterable[np.ndarray], edits: Sequence[RgbEdit], rng: Generator) -> Frames:
     seed = rng.integers(2**63)
     frames = []
     for rgb in pictures:
@@ -209,7 +209,7 @@ def _transcodes(family: str, codec: CodecName, *crfs: int) -> list[Distortion]:
 
 
 def _jpegs(*qualities: int) -> list[Distortion]:
-    return [Distortion(f"jpeg {quality}", "compression", Jpeg(quality)) for quality in qualities]
+    return [Distortion(f"jpeg {quality}", "compression", JpegCompression(quality)) for quality in qualities]
 
 
 def _ladder(platform: str, *rungs: Transcode) -> list[Distortion]:
@@ -280,7 +280,10 @@ STILLS = (
     *_sweep("geometric", crop, *_EDGE_RATIOS),
     *_sweep("geometric", perspective, *(tenths / 10 for tenths in range(1, 9))),
     *_jpegs(40, 50, 60, 70, 80, 90),
-    *(Distortion(f"combined jpeg {quality}", "combined", Jpeg(quality), _CROP_AND_DARKEN) for quality in (40, 60, 80)),
+    *(
+        Distortion(f"combined jpeg {quality}", "combined", JpegCompression(quality), _CROP_AND_DARKEN)
+        for quality in (40, 60, 80)
+    ),
     *_EVERYDAY_EDITS,
 )
 

@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from flowmark.evaluation import Row
+from flowmark.evaluation import Figures
 from flowmark.evaluation.protocol import STILLS, VIDEO
 
 _WORST_OF = ("smooth_rms", "smooth_luma_rms", "bitrate_growth", "count_error")
 _TOTAL_OF = ("wrong_id", "foreign_indexed")
 
 
-def summarise(files: Sequence[Row]) -> Row:
+def summarise(files: Sequence[Figures]) -> Figures:
     """Means over files, for videos and for stills. `worst_` figures are maxima; wrong answers are counts."""
-    summary: Row = {}
+    summary: Figures = {}
     for kind, protocol in (("videos", VIDEO), ("stills", STILLS)):
         if not (chosen := [file for file in files if file["kind"] == kind]):
             continue
@@ -31,14 +31,14 @@ def summarise(files: Sequence[Row]) -> Row:
     return summary
 
 
-def _grouped(rows: Iterable[Row], by: str) -> Row:
+def _grouped(rows: Iterable[Figures], by: str) -> Figures:
     groups = defaultdict(list)
     for row in rows:
         groups[row[by]].append(row)
     return {name: _combine(group) for name, group in groups.items()}
 
 
-def _combine(rows: Iterable[Row]) -> Row:
+def _combine(rows: Iterable[Figures]) -> Figures:
     columns = defaultdict(list)
     for row in rows:
         for name, value in row.items():
@@ -48,14 +48,14 @@ def _combine(rows: Iterable[Row]) -> Row:
     return combined | {f"worst_{name}": max(columns[name]) for name in _WORST_OF if name in columns}
 
 
-def flatten(summary: Row, prefix: str = "") -> dict[str, float]:
+def flatten(summary: Figures, prefix: str = "") -> dict[str, float]:
     flat: dict[str, float] = {}
     for name, value in summary.items():
         flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: float(value)}
     return flat
 
 
-def as_markdown(summary: Row) -> str:
+def as_markdown(summary: Figures) -> str:
     sections = []
     for kind, part in summary.items():
         counts = f"{part['files']} files, {part['wrong_ids']} wrong IDs, {part['false_alarms']} false alarms"
@@ -65,11 +65,11 @@ def as_markdown(summary: Row) -> str:
     return "\n\n".join(sections)
 
 
-def _table(title: str, rows: dict[str, Row]) -> str:
+def _table(title: str, rows: dict[str, Figures]) -> str:
     return markdown_table([{title: name.replace("_", " ")} | row for name, row in rows.items()])
 
 
-def markdown_table(rows: Sequence[Row]) -> str:
+def markdown_table(rows: Sequence[Figures]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[name.replace("_", " ") for name in columns], *([_cell(row.get(c, "")) for c in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -1,4 +1,4 @@
-"""The paper's temporal experiment: edit `embed`'s default output in time, and score what `verify` makes of it."""
+"""The paper's temporal experiment: edit `embed`'s default output in time, and score the order that is read blind."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -90,7 +90,7 @@ def run_cases(
     output = round_trip(marked, "h264", DEFAULT_CRF).frames
     # Upside down and unmarked, the clip itself serves as other footage.
     foreign = [
-        _combined(frame, frame, lambda a, _: cv2.flip(a, 0)) for frame in round_trip(original[:16], "h264", 18).frames
+        combined(frame, frame, lambda a, _: cv2.flip(a, 0)) for frame in round_trip(original[:16], "h264", 18).frames
     ]
     for case in CASES:
         places = case.cut(len(output), rng)
@@ -135,10 +135,10 @@ def _frame_at(frames: Frames, place: float) -> av.VideoFrame:
     before, share = int(place), place % 1
     if not share:
         return frames[before]
-    return _combined(frames[before], frames[before + 1], lambda a, b: cv2.addWeighted(a, 1 - share, b, share, 0))
+    return combined(frames[before], frames[before + 1], lambda a, b: cv2.addWeighted(a, 1 - share, b, share, 0))
 
 
-def _combined(a: av.VideoFrame, b: av.VideoFrame, combine: Callable[..., np.ndarray]) -> av.VideoFrame:
+def combined(a: av.VideoFrame, b: av.VideoFrame, combine: Callable[..., np.ndarray]) -> av.VideoFrame:
     result = av.VideoFrame(a.width, a.height, a.format.name)
     result.color_range, result.colorspace = a.color_range, a.colorspace
     for target, *sources in zip(*map(planes.components, (result, a, b)), strict=True):

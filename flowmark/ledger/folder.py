@@ -86,7 +86,7 @@ class Ledger:
 
     def check_writable(self) -> None:
         """Find out before the work, not after it."""
-        with _write_errors_named(self.location):
+        with _unrecorded_on_error(self.location):
             if not self.location.is_local:
                 self.create()
                 return
@@ -98,7 +98,7 @@ class Ledger:
     def recording(self, row: Row) -> Iterator[None]:
         """For a block that gives a copy its name. The row is `pending` before that, and `marked` after it."""
         pending = replace(self._stored(row), status="pending")
-        with _write_errors_named(self.location):
+        with _unrecorded_on_error(self.location):
             journal = self._write(_JOURNAL, [pending])
         yield
         with suppress(OSError):  # The copy is out, and its pending row traces it as well.
@@ -277,7 +277,7 @@ def ledger_for_writing(source: FileName | Ledger | Literal[False] | None) -> Led
         return source or None
     if not isinstance(source, str | os.PathLike | Location | None) or source == "":
         raise InputError("A marking is recorded in one ledger: give its folder or its s3:// prefix.")
-    with _write_errors_named(source or "that is the default"):
+    with _unrecorded_on_error(source or "that is the default"):
         ledger = Ledger(at=default_location()) if source is None else Ledger.at(source)
     if ledger.location.name.endswith(_SUFFIX):
         raise InputError(f"{ledger.location} is one file, which can be read but not added to. Give a folder.")
@@ -285,7 +285,7 @@ def ledger_for_writing(source: FileName | Ledger | Literal[False] | None) -> Led
 
 
 @contextmanager
-def _write_errors_named(name: object) -> Iterator[None]:
+def _unrecorded_on_error(name: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:

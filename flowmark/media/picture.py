@@ -48,14 +48,9 @@ class Picture:
 
     @classmethod
     def from_frame(
-        cls,
-        frame: av.VideoFrame,
-        *,
-        seconds: float = 0.0,
-        orientation: Orientation | None = None,
-        pixel_aspect: float = 1.0,
+        cls, frame: av.VideoFrame, *, seconds: float = 0.0, orientation: Orientation | None = None
     ) -> "Picture":
-        return cls(planes.addressable(frame), seconds, orientation or Orientation.of_frame(frame), pixel_aspect)
+        return cls(planes.addressable(frame), seconds, orientation or Orientation.of_frame(frame))
 
     @classmethod
     def from_rgb(cls, rgb: np.ndarray, *, seconds: float = 0.0) -> "Picture":

@@ -10,8 +10,7 @@ from flowmark.media.reading.source import Source
 from flowmark.media.stills.reading import picture_format
 from flowmark.media.stills.writing import output_suffixes, rewrite_picture_file
 from flowmark.media.writing.encoders import Encoding
-from flowmark.media.writing.result import PictureChange, Rewritten
-from flowmark.media.writing.transcode import rewrite_video
+from flowmark.media.writing.transcode import PictureChange, Rewritten, rewrite_video
 from flowmark.storage.atomic import atomic_output
 
 __all__ = ["Encoding", "PictureChange", "Rewritten", "rewrite"]
@@ -26,12 +25,11 @@ def rewrite(
     encoding: Encoding = _DEFAULT_ENCODING,
     *,
     overwrite: bool = False,
-    check: Callable[[Path], None] | None = None,
 ) -> Rewritten:
     """Copy `source` to `destination`, whose extension chooses the container, passing each picture to a marker.
 
     `make_marker` is called once for each real video track, and it and the markers run on the caller's thread.
-    `check` is given the finished file before that gets its name. After any exception nothing is left behind.
+    After any exception nothing is left behind.
     """
     opened = Source.of(source)
     is_picture_file = picture_format(opened) is not None
@@ -44,9 +42,5 @@ def rewrite(
         )
     with atomic_output(source, destination, overwrite=overwrite) as temporary:
         if is_picture_file:
-            result = rewrite_picture_file(opened, temporary, destination, make_marker, encoding)
-        else:
-            result = rewrite_video(opened, temporary, destination, CONTAINERS[suffix], make_marker, encoding)
-        if check:
-            check(temporary)
-    return result
+            return rewrite_picture_file(opened, temporary, destination, make_marker, encoding)
+        return rewrite_video(opened, temporary, destination, CONTAINERS[suffix], make_marker, encoding)

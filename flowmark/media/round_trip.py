@@ -1,6 +1,5 @@
 """Compress frames with a real video codec and decode them again, in memory."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -25,19 +24,17 @@ class _Codec:
     decoder: str
     max_crf: int
     default_preset: str
-    fastest_preset: str
 
 
 _CODECS: dict[CodecName, _Codec] = {
-    "h264": _Codec("libx264", "h264", 51, "medium", "ultrafast"),
-    "h264rgb": _Codec("libx264rgb", "h264", 51, "medium", "ultrafast"),
-    "h265": _Codec("libx265", "hevc", 51, "medium", "ultrafast"),
-    "vp9": _Codec("libvpx-vp9", "vp9", 63, "6", "8"),
-    "av1": _Codec("libsvtav1", "libdav1d", 63, "10", "12"),
+    "h264": _Codec("libx264", "h264", 51, "medium"),
+    "h264rgb": _Codec("libx264rgb", "h264", 51, "medium"),
+    "h265": _Codec("libx265", "hevc", 51, "medium"),
+    "vp9": _Codec("libvpx-vp9", "vp9", 63, "6"),
+    "av1": _Codec("libsvtav1", "libdav1d", 63, "10"),
 }
-FASTEST_PRESETS: dict[CodecName, str] = {name: codec.fastest_preset for name, codec in _CODECS.items()}
-"""For training, where many clips matter more than small ones."""
 
+_FRAME_RATE = Fraction(24)
 _SMALLEST_SIDE = 16
 _VP9_REALTIME_SPEED = 6
 # swscale's quick paths are off by a level or more, which is more than the mark.
@@ -58,11 +55,9 @@ def round_trip(
     crf: float,
     *,
     preset: str | None = None,
-    fps: int | Fraction = 24,
-    threads: int = 1,
     bitrate: int | None = None,
 ) -> RoundTrip:
-    """Encode frames of one size and decode them. With one thread, the result is the same every time.
+    """Encode frames of one size and decode them, on one thread, so that the result can be repeated.
 
     The frames come back at their own size, as yuv420p (gbrp from "h264rgb"), with the first one's colour tags and
     rotation; RGB is coded as limited-range BT.601. `preset` is a name for H.264 and H.265, and a speed such as "8" for
@@ -80,13 +75,12 @@ def round_trip(
 
     reformatter = VideoReformatter()
     model = _convert(frames[0], codec, reformatter)
-    os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 has no other way to be quiet.
     encoder = cast(av.VideoCodecContext, av.CodecContext.create(_CODECS[codec].encoder, "w"))
     encoder.width, encoder.height, encoder.pix_fmt = width, height, model.format.name
-    encoder.framerate, encoder.time_base = Fraction(fps), 1 / Fraction(fps)
-    encoder.options = _options(codec, crf, preset or _CODECS[codec].default_preset, threads, bitrate)
+    encoder.framerate, encoder.time_base = _FRAME_RATE, 1 / _FRAME_RATE
+    encoder.options = _options(codec, crf, preset or _CODECS[codec].default_preset, bitrate)
     decoder = cast(av.VideoCodecContext, av.CodecContext.create(_CODECS[codec].decoder, "r"))
-    encoder.thread_count = decoder.thread_count = threads
+    encoder.thread_count = decoder.thread_count = 1
 
     open_encoder(encoder)
 
@@ -101,11 +95,11 @@ def round_trip(
     blanks = _blanks_like(model, "gbrp" if codec == "h264rgb" else "yuv420p")
     decoded = [_fill(next(blanks), frame) for packet in [*packets, None] for frame in decoder.decode(packet)]
     for position, frame in enumerate(decoded):
-        frame.pts, frame.time_base, frame.pict_type = position, 1 / Fraction(fps), PictureType.NONE
+        frame.pts, frame.time_base, frame.pict_type = position, 1 / _FRAME_RATE, PictureType.NONE
     return RoundTrip(decoded, sum(packet.size for packet in packets))
 
 
-def _options(codec: CodecName, crf: float, preset: str, threads: int, bitrate: int | None) -> dict[str, str]:
+def _options(codec: CodecName, crf: float, preset: str, bitrate: int | None) -> dict[str, str]:
     if codec == "vp9":
         deadline = "realtime" if int(preset) >= _VP9_REALTIME_SPEED else "good"
         return {"crf": str(round(crf)), "b": str(bitrate or 0), "cpu-used": preset, "deadline": deadline}
@@ -113,10 +107,10 @@ def _options(codec: CodecName, crf: float, preset: str, threads: int, bitrate: i
     if bitrate:
         options |= {"maxrate": str(bitrate), "bufsize": str(bitrate)}
     if codec == "h265":
-        options["x265-params"] = f"log-level=none:info=0:frame-threads=1:pools={threads if threads > 1 else 'none'}"
+        options["x265-params"] = "log-level=none:info=0:frame-threads=1:pools=none"
     if codec == "av1":
         # FFmpeg reads a CRF of 0 as "not set".
-        options |= {"crf": str(max(round(crf), 1)), "svtav1-params": f"lp={threads}"}
+        options |= {"crf": str(max(round(crf), 1)), "svtav1-params": "lp=1"}
     return options
 
 

@@ -25,6 +25,7 @@ def codec_threads() -> int:
 
 
 def open_encoder(context: av.CodecContext) -> None:
+    os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a banner otherwise.
     try:
         context.open()
     finally:

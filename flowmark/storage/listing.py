@@ -34,8 +34,6 @@ class State:
     problem: str | None = None
     """Why there is no version."""
     modified_ns: int = field(default=0, compare=False)
-    identity: tuple[int, int] | None = field(default=None, compare=False)
-    """A local file's device and inode, which all its names share."""
 
 
 MISSING = State(problem="does not exist")
@@ -143,7 +141,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 def _local_state(status: os.stat_result) -> State:
     if not stat.S_ISREG(status.st_mode):
         return IRREGULAR
-    return State(status.st_size, f"{status.st_size}-{status.st_mtime_ns}", None, status.st_mtime_ns, _identity(status))
+    return State(status.st_size, f"{status.st_size}-{status.st_mtime_ns}", None, status.st_mtime_ns)
 
 
 def _listed_state(listed: dict[str, Any]) -> State:

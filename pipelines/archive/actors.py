@@ -23,9 +23,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from flowmark.errors import FlowMarkError
 from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
-from pipelines.archive.pool import OnProgress, Pool, PoolSize, Progress, StoppedError
+from pipelines.archive.pool import OnProgress, Pool, PoolSize, RunProgress, StoppedError
 from pipelines.archive.worker import OutageError, Work, Worker
-from pipelines.archive.worklist import ListedFile, Result, Worklist
+from pipelines.archive.worklist import FileResult, ListedFile, Worklist
 from pipelines.isolation import BugError, StartError
 from pipelines.model_files import ModelFiles
 from pipelines.scheduling import PATIENCE_SECONDS, describe_wait, note
@@ -87,7 +87,7 @@ class Dispatcher:
         if held := self._slots.get(slot):
             held.frames, held.share_done = frames, share_done
 
-    def finish(self, slot: int, number: int, result: Result) -> None:
+    def finish(self, slot: int, number: int, result: FileResult) -> None:
         # A node that was given up for dead may still speak.
         if slot in self._slots and self._slots[slot].file.number == number:
             self._bytes_done += self._slots.pop(slot).file.size
@@ -99,10 +99,10 @@ class Dispatcher:
     def stop(self, error: FlowMarkError) -> None:
         self._stopped = self._stopped or error
 
-    def progress(self) -> Progress:
+    def progress(self) -> RunProgress:
         frames = self._frames + sum(held.frames for held in self._slots.values())
         done = self._bytes_done + sum(int(held.share_done * held.file.size) for held in self._slots.values())
-        return Progress(self._files, len(self._slots), self._done, self._failed, frames, self._bytes, done)
+        return RunProgress(self._files, len(self._slots), self._done, self._failed, frames, self._bytes, done)
 
     def close(self) -> FlowMarkError | None:
         """Save the results, and say why the run was stopped, if it was."""

@@ -25,7 +25,7 @@ class StoppedError(FlowMarkError):
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunProgress:
     """Of the files that needed work."""
 
     files: int
@@ -38,7 +38,7 @@ class Progress:
     bytes_done: int
 
 
-OnProgress = Callable[[Progress], None]
+OnProgress = Callable[[RunProgress], None]
 
 
 @dataclass(frozen=True)

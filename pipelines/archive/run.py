@@ -18,7 +18,7 @@ from flowmark.storage.listing import state_of
 from flowmark.storage.location import Location
 from pipelines.archive.marking import MarkingWork
 from pipelines.archive.plan import plan
-from pipelines.archive.pool import OnProgress, Pool, Progress, StoppedError
+from pipelines.archive.pool import OnProgress, Pool, RunProgress, StoppedError
 from pipelines.archive.records import (
     claimed,
     copy_rows,
@@ -30,7 +30,7 @@ from pipelines.archive.records import (
 from pipelines.archive.request import Request
 from pipelines.archive.worklist import Worklist
 
-__all__ = ["Marking", "StoppedError", "Summary", "archive", "ledger_of"]
+__all__ = ["Marking", "StoppedError", "Summary", "archive"]
 
 MAX_LISTED = 100
 _TIDY_SECONDS = 30
@@ -83,7 +83,7 @@ def archive(
     own, ledger = Ledger(destination), ledger_of(destination, marking.ledger)
     tidied_at = time.monotonic()
 
-    def follow(progress: Progress) -> None:
+    def follow(progress: RunProgress) -> None:
         nonlocal tidied_at
         if on_progress:
             on_progress(progress)

@@ -21,7 +21,7 @@ from flowmark.cli.common import Once, Outcome, Subparsers, add_command
 
 if TYPE_CHECKING:
     from flowmark.model.runtime import Model
-    from pipelines.archive.pool import Pool, Progress
+    from pipelines.archive.pool import Pool, RunProgress
     from pipelines.archive.run import Summary
     from pipelines.archive.scan import Finding
 
@@ -134,13 +134,13 @@ def _describe_found(finding: "Finding", several_keys: bool) -> str:
 
 
 @contextmanager
-def _progress_bar(action: str) -> Iterator[Callable[["Progress"], None]]:
+def _progress_bar(action: str) -> Iterator[Callable[["RunProgress"], None]]:
     """Time left goes by bytes, since files differ so much in length."""
     from tqdm import tqdm
 
     bar = None
 
-    def show(progress: "Progress") -> None:
+    def show(progress: "RunProgress") -> None:
         nonlocal bar
         if bar is None:
             layout = action + " {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from flowmark.errors import InputError
 from flowmark.evaluation.comparison import SHORTEST_CLIP, compare
 from flowmark.evaluation.gates import GATES, Check, run_checks
-from flowmark.evaluation.measure import Row, Trial
+from flowmark.evaluation.measure import Figures, Trial
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
 from flowmark.storage.location import Location
 from pipelines.cluster import connect
@@ -37,7 +37,7 @@ class PromotionSettings:
 @dataclass(frozen=True)
 class Evidence:
     settings: PromotionSettings
-    trials: list[Row]
+    trials: list[Figures]
     skipped: dict[str, str]
     checks: list[Check]
 
@@ -94,6 +94,6 @@ def gather(champion: Path, candidate: Path, settings: PromotionSettings) -> Evid
     return Evidence(settings, trials, skipped, run_checks(trials))
 
 
-def _compare(trial: Trial, device: str, models: list["ModelFiles"], quick: bool) -> Row:
+def _compare(trial: Trial, device: str, models: list["ModelFiles"], quick: bool) -> Figures:
     champion, candidate = (files.load(device) for files in models)
     return compare(trial, champion, candidate, quick=quick)

@@ -110,7 +110,7 @@ def test_any_size_takes_an_even_residual(width, height, pixel_format):
 
 
 def test_rgb_has_square_pixels_and_can_be_limited():
-    picture = Picture.from_frame(frame_of("yuv420p"), pixel_aspect=2)
+    picture = Picture(frame_of("yuv420p"), pixel_aspect=2)
     assert (picture.aspect, picture.rgb().shape, picture.rgb(48).shape) == (3, (64, 192, 3), (16, 48, 3))
 
 

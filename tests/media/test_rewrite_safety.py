@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from flowmark.errors import DamagedMediaError, FlowMarkError, InputError, UnreadableMarkError
-from flowmark.media.reader import read_pictures
+from flowmark.errors import DamagedMediaError, FlowMarkError, InputError
 from flowmark.media.rewrite import rewrite
 from tests.media.clips import copy, frames_in, write_clip
 
@@ -46,17 +45,8 @@ def test_over_an_existing_file_only_when_asked(source, tmp_path):
 def test_a_file_that_appears_meanwhile_is_kept(source, tmp_path):
     destination = tmp_path / "b.mkv"
     with pytest.raises(InputError, match="already exists"):
-        rewrite(source, destination, unmarked, check=lambda _: destination.write_text("precious"))
+        rewrite(source, destination, lambda: lambda _: destination.write_text("precious"))
     assert destination.read_text() == "precious"
-
-
-def test_check_sees_the_whole_file_and_can_reject_it(source, tmp_path):
-    def reject(path):
-        raise UnreadableMarkError(f"{len(list(read_pictures(path)))} frames")
-
-    with pytest.raises(UnreadableMarkError, match="30 frames"):
-        rewrite(source, tmp_path / "b.mp4", unmarked, check=reject)
-    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_an_interrupt_leaves_no_file_and_no_thread(source, tmp_path):

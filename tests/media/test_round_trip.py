@@ -4,8 +4,9 @@ import pytest
 from av.video.frame import PictureType
 
 from flowmark.errors import InputError
-from flowmark.media.round_trip import EXACT_CONVERSION, FASTEST_PRESETS, round_trip
+from flowmark.media.round_trip import EXACT_CONVERSION, round_trip
 
+FASTEST_PRESETS = {"h264": "ultrafast", "h264rgb": "ultrafast", "h265": "ultrafast", "vp9": "8", "av1": "12"}
 every_codec = pytest.mark.parametrize("codec", FASTEST_PRESETS)
 
 

@@ -1,4 +1,4 @@
-"""The paper's remaining experiments. Each is a module whose `run` takes a `Setup` and gives a `Result`."""
+"""The paper's remaining experiments. Each is a module whose `run` takes a `Setup` and gives a `StudyResult`."""
 
 from dataclasses import dataclass, fields
 

@@ -2,13 +2,13 @@
 
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.short_runs import ShortRuns, short_recipe
-from flowmark.evaluation.studies.study import Result, Setup
+from flowmark.evaluation.studies.study import Setup, StudyResult
 from flowmark.training.switches import SWITCHES, without
 
 _BASELINE = "nothing"
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     recipe = short_recipe(setup)
     variants = {_BASELINE: recipe} | {name: without(recipe, name) for name in SWITCHES}
     rows = ShortRuns(setup, recipe).compare([({"without": name}, variant) for name, variant in variants.items()])
@@ -18,4 +18,4 @@ def run(setup: Setup) -> Result:
         plots.dots(panel, rows, "without", column)
         baseline = [row[column] for row in rows if row["without"] == _BASELINE]
         panel.axvspan(min(baseline), max(baseline), alpha=0.15)
-    return Result(rows, plots.drawn(figure))
+    return StudyResult(rows, plots.drawn(figure))

@@ -1,11 +1,9 @@
 """Deliberate removal and forgery: averaging, and section 4.3's reconstruction by an autoencoder."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import av
 import cv2
 import numpy as np
 import torch
@@ -17,8 +15,8 @@ from flowmark.evaluation.protocol import Frames
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.averaging import InformedAttacker, grids_of, mean_detail
 from flowmark.evaluation.studies.short_runs import ShortRuns, shortened
-from flowmark.evaluation.studies.study import Result, Row, Setup, over_files, progress
-from flowmark.media import planes
+from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
+from flowmark.evaluation.temporal import combined
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still
 from flowmark.media.round_trip import round_trip
@@ -26,6 +24,7 @@ from flowmark.model.autoencoder import Autoencoder
 from flowmark.model.folder import RECIPE
 from flowmark.model.runtime import Model
 from flowmark.schemes import scheme_of
+from flowmark.storage.scratch import scratch_folder
 from flowmark.training.recipe import load_recipe
 from flowmark.verification import verify_pictures
 
@@ -35,7 +34,7 @@ _PUBLISHED_CRF = 18
 _VERDICTS = ("intact", "edited", "undetermined")
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     trials = setup.trials
     if len(trials) < 2:
         raise InputError(
@@ -47,23 +46,23 @@ def run(setup: Setup) -> Result:
     if autoencoder:
         rows += _reconstruction(setup, setup.model, autoencoder, "")
         if setup.budget.tuning_steps:
-            with tempfile.TemporaryDirectory(prefix="flowmark-") as folder:
-                rows += _reconstruction(setup, _tuned(setup, Path(folder)), autoencoder, ", after stage 4")
+            with scratch_folder() as folder:
+                rows += _reconstruction(setup, _tuned(setup, folder), autoencoder, ", after stage 4")
     rows = over_files(rows, "attack")
     figure, (accuracy, ids) = plots.panels(2, height=1 + len(rows) / 4, share_y=True)
     plots.dots(accuracy, rows, "attack", "bit_accuracy")
     plots.dots(ids, rows, "attack", "exact_id")
     ids.set_xlabel(f"files of {len(trials)} that give the ID")
-    return Result(rows, plots.drawn(figure))
+    return StudyResult(rows, plots.drawn(figure))
 
 
-def _averaging(trial: Trial, other: Trial, setup: Setup) -> Iterator[Row]:
+def _averaging(trial: Trial, other: Trial, setup: Setup) -> Iterator[Figures]:
     model, still = setup.model, is_still(trial.path)
     marked, marker = trial.marked(model, count=setup.budget.frames)
     published = marked if still else round_trip(marked, "h264", _PUBLISHED_CRF).frames
     victim = other.frames(len(published))
 
-    def read(attack: str, frames: Frames) -> Row:
+    def read(attack: str, frames: Frames) -> Figures:
         row = {"attack": attack} | trial.read(frames, model, marker.word)
         if still:
             return row
@@ -89,22 +88,14 @@ def _averaging(trial: Trial, other: Trial, setup: Setup) -> Iterator[Row]:
 
 
 def _changed(frames: Frames, changes: Sequence[np.ndarray]) -> Frames:
-    pictures = [Picture.from_frame(_copy_of(frame)) for frame in frames]
+    pictures = [Picture.from_frame(combined(frame, frame, lambda samples, _: samples)) for frame in frames]
     for picture, change in zip(pictures, changes, strict=True):
         picture.add(change)
     return [picture.frame for picture in pictures]
 
 
-def _copy_of(frame: av.VideoFrame) -> av.VideoFrame:
-    copy = av.VideoFrame(frame.width, frame.height, frame.format.name)
-    copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
-    for target, source in zip(planes.components(copy), planes.components(frame), strict=True):
-        target[...] = source
-    return copy
-
-
 @torch.no_grad()
-def _reconstruction(setup: Setup, model: Model, autoencoder: Autoencoder, suffix: str) -> Iterator[Row]:
+def _reconstruction(setup: Setup, model: Model, autoencoder: Autoencoder, suffix: str) -> Iterator[Figures]:
     """Of each file's first frame, since one picture takes seconds. Resizing alone is the control."""
     for trial in progress(setup.trials):
         (frame,), marker = trial.marked(model, count=1)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowmark.evaluation.studies import plots
-from flowmark.evaluation.studies.study import Result, Row, Setup, progress
+from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, progress
 from flowmark.format.payload import WORD_BITS
 from flowmark.keys import Key
 from flowmark.media.picture import Picture
@@ -25,7 +25,7 @@ _EMBED_EVERY = 4
 _TIMED_FOR_SECONDS = 1.0
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     grid = Picture.from_frame(setup.trials[0].frames(1)[0]).grid()
     rows = [_measure(name, grid, setup.model.device) for name in progress(list(PRESETS), "preset")]
     figure, panels = plots.panels(2, height=2, share_y=True)
@@ -36,18 +36,18 @@ def run(setup: Setup) -> Result:
     panels[0].set_xlabel("GFLOPs a frame")
     panels[1].set_xlabel("CPU seconds a second of video")
     panels[0].legend(["embed", "extract"], loc="lower left")
-    return Result(rows, plots.drawn(figure))
+    return StudyResult(rows, plots.drawn(figure))
 
 
 @torch.no_grad()
-def _measure(preset: str, grid: np.ndarray, device: str) -> Row:
+def _measure(preset: str, grid: np.ndarray, device: str) -> Figures:
     config, picture = PRESETS[preset], torch.tensor(grid[None])
     message = scheme_of(config).message(Key.generate(), np.ones(WORD_BITS)).astype(np.float32)
     sides = {
         "embed": (Embedder(config), (picture, torch.tensor(message[None])), _FRAMES_PER_SECOND / _EMBED_EVERY),
         "extract": (Decoder(config), (picture,), _FRAMES_PER_SECOND),
     }
-    figures: Row = {"preset": preset}
+    figures: Figures = {"preset": preset}
     for side, (network, inputs, calls) in sides.items():
         with FlopCounterMode(display=False) as counter:
             network(*inputs)

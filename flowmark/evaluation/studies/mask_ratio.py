@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from flowmark.evaluation.studies.short_runs import ShortRuns, short_recipe, sweep_result
-from flowmark.evaluation.studies.study import Result, Setup
+from flowmark.evaluation.studies.study import Setup, StudyResult
 from flowmark.training.recipe import Objective
 
 RATIOS = (0.1, 0.3, 0.5, 0.75, 0.95)
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     recipe = short_recipe(setup)
     # The paper's weight. Under compact's lighter one, the other losses hold the mask well above a low target.
     recipe = replace(recipe, objective=replace(recipe.objective, mask_ratio=Objective.mask_ratio))

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from flowmark.evaluation.studies.short_runs import ShortRuns, short_recipe, sweep_result
-from flowmark.evaluation.studies.study import Result, Setup
+from flowmark.evaluation.studies.study import Setup, StudyResult
 from flowmark.format.frame_index import INDEX_BITS
 
 LENGTHS = (32, 64, 128, 192, 320)
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     recipe = short_recipe(setup)
     variants = [({"bits": bits}, replace(recipe, word_bits=bits - INDEX_BITS)) for bits in LENGTHS]
     return sweep_result(ShortRuns(setup, recipe).compare(variants), "bits")

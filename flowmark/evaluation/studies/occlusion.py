@@ -8,7 +8,7 @@ import numpy as np
 
 from flowmark.evaluation.measure import Trial, mask_accuracy
 from flowmark.evaluation.studies import plots
-from flowmark.evaluation.studies.study import Result, Row, Setup, over_files, progress
+from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
 from flowmark.media.picture import Picture
 
 AREAS = (0.1, 0.2, 0.3, 0.4)
@@ -17,14 +17,14 @@ DROPPED = (0.0, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
 _SWEEPS = ("area", "fragments", "dropped pixels")
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     rows = over_files((row for trial in progress(setup.trials) for row in _measure(trial, setup)), "erased", "amount")
     rows.sort(key=lambda row: _SWEEPS.index(row["erased"]))
     figure, panels = plots.panels(len(_SWEEPS), share_y=True)
     for panel, sweep in zip(panels, _SWEEPS, strict=True):
         plots.lines(panel, [row for row in rows if row["erased"] == sweep], "amount", "bit_accuracy", "mask_accuracy")
         panel.set_xlabel(sweep)
-    return Result(rows, plots.drawn(figure))
+    return StudyResult(rows, plots.drawn(figure))
 
 
 def rectangles(shape: tuple[int, ...], area: float, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -38,13 +38,13 @@ def rectangles(shape: tuple[int, ...], area: float, count: int, rng: np.random.G
     return covered
 
 
-def _measure(trial: Trial, setup: Setup) -> Iterator[Row]:
+def _measure(trial: Trial, setup: Setup) -> Iterator[Figures]:
     model, rng = setup.model, np.random.default_rng(list(trial.key.stream("occlusion", 8)))
     original = [Picture.from_frame(frame) for frame in trial.frames(setup.budget.frames)]
     marked, marker = trial.marked(model, count=setup.budget.frames)
     pairs = [(picture.rgb(), Picture.from_frame(frame).rgb()) for picture, frame in zip(original, marked, strict=True)]
 
-    def read(erased: np.ndarray) -> Row:
+    def read(erased: np.ndarray) -> Figures:
         samples = np.repeat(erased[..., None], 3, 2).astype(np.uint8)
         # Exact in bytes, which wrap, and many times quicker than np.where on scattered pixels.
         frames = [av.VideoFrame.from_ndarray(after + samples * (before - after)) for before, after in pairs]

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from flowmark.evaluation.studies.study import Row
+from flowmark.evaluation.studies.study import Figures
 
 _INCHES_PER_PANEL = 3.6
 
@@ -20,7 +20,7 @@ def panels(count: int, *, height: float = 2.8, share_y: bool = False) -> tuple[F
     return figure, axes
 
 
-def lines(panel: Axes, rows: Sequence[Row], across: str, *columns: str) -> None:
+def lines(panel: Axes, rows: Sequence[Figures], across: str, *columns: str) -> None:
     """Rows with the same value of `across` are repeats: each gets a dot, and the line goes through their mean."""
     places = sorted({row[across] for row in rows})
     for column in columns:
@@ -34,7 +34,7 @@ def lines(panel: Axes, rows: Sequence[Row], across: str, *columns: str) -> None:
         panel.set_ylabel(_label(columns[0]))
 
 
-def dots(panel: Axes, rows: Sequence[Row], name: str, column: str) -> None:
+def dots(panel: Axes, rows: Sequence[Figures], name: str, column: str) -> None:
     """A line of the plot for each value of `name`, from the top down."""
     panel.scatter([row[column] for row in rows], [row[name] for row in rows], 20)
     panel.set_xlabel(_label(column))

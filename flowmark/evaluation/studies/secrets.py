@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from flowmark.evaluation.measure import Trial
-from flowmark.evaluation.studies.study import Result, Row, Setup, over_files, progress
+from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture, grid_to_rgb
 from flowmark.media.reader import is_still
@@ -18,7 +18,7 @@ _SHOWN, _SIDE = 3, 192
 _ENVELOPE_CELLS = 16
 
 
-def run(setup: Setup) -> Result:
+def run(setup: Setup) -> StudyResult:
     rows, cells, aspects = [], defaultdict(list), list[float]()
     for trial in progress(setup.trials):
         first, others = _residuals(trial, setup.model)
@@ -31,7 +31,7 @@ def run(setup: Setup) -> Result:
                 cells[f"{label}\nx{MAGNIFICATION}"].append(residual_picture(residual))
             for name, other in others.items():
                 cells[f"Change with\nthe {name}"].append(np.abs(residual_picture(other) - residual_picture(first)))
-    return Result(over_files(rows, "changed"), contact_sheet(cells, aspects, _SIDE))
+    return StudyResult(over_files(rows, "changed"), contact_sheet(cells, aspects, _SIDE))
 
 
 def _residuals(trial: Trial, model: Model) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -48,7 +48,7 @@ def _residuals(trial: Trial, model: Model) -> tuple[np.ndarray, dict[str, np.nda
     return residual(), changed | {"ID": residual(id_of=other), "key": residual(key_of=other)}
 
 
-def _compare(*residuals: np.ndarray) -> Row:
+def _compare(*residuals: np.ndarray) -> Figures:
     first, second = (np.einsum("ij,jhw->hwi", grid_to_rgb(), residual) for residual in residuals)
     envelopes = (
         np.sqrt(cv2.resize(np.square(rgb).mean(2), (_ENVELOPE_CELLS,) * 2, interpolation=cv2.INTER_AREA))

@@ -1,6 +1,5 @@
 """Short trainings in one process, all on the same samples, and measured on the same held-out ones."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +10,8 @@ from statistics import fmean
 import numpy as np
 
 from flowmark.evaluation.studies import plots
-from flowmark.evaluation.studies.study import Result, Row, Setup, progress
+from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, progress
+from flowmark.storage.scratch import scratch_folder
 from flowmark.training.clips import first_clips
 from flowmark.training.recipe import Recipe, Stage, load_recipe
 from flowmark.training.replay import replay, stack
@@ -54,7 +54,7 @@ class ShortRuns:
     def __init__(self, setup: Setup, recipe: Recipe) -> None:
         self._setup, self._recipe = setup, recipe
 
-    def compare(self, variants: Sequence[tuple[Row, Recipe]]) -> list[Row]:
+    def compare(self, variants: Sequence[tuple[Figures, Recipe]]) -> list[Figures]:
         """Train and measure each variant. The one that is the recipe itself is repeated with other seeds."""
         runs = [
             (case, replace(recipe, seed=recipe.seed + repeat))
@@ -74,10 +74,10 @@ class ShortRuns:
         return trainer
 
     def _train_all(self, recipe: Recipe) -> Trainer:
-        with tempfile.TemporaryDirectory(prefix="flowmark-") as folder:
+        with scratch_folder() as folder:
             for stage in recipe.stages:
-                trainer = self.train(recipe, stage.number, Path(folder) if stage.number > 1 else None)
-                trainer.save(Path(folder))
+                trainer = self.train(recipe, stage.number, folder if stage.number > 1 else None)
+                trainer.save(folder)
         return trainer
 
     def _plain(self, recipe: Recipe, rng: np.random.Generator) -> Iterator[Sample]:
@@ -93,7 +93,7 @@ class ShortRuns:
             transcoder.load_snapshot(trainer.snapshot())
             yield transcoder(corpus[int(rng.integers(len(corpus)))], rng.spawn(1)[0])
 
-    def _measure(self, trainer: Trainer) -> Row:
+    def _measure(self, trainer: Trainer) -> Figures:
         rng = np.random.default_rng(self._setup.seed)
         samples = [_sample(frames, trainer.recipe, rng) for frames in self._held_out_frames]
         starts = range(0, len(samples), _MEASURED_TOGETHER)
@@ -126,9 +126,9 @@ def _sample(frames: np.ndarray, recipe: Recipe, rng: np.random.Generator) -> Sam
     return {"frames": frames, **random_message(recipe, len(frames), rng)}
 
 
-def sweep_result(rows: list[Row], across: str, *also: str) -> Result:
+def sweep_result(rows: list[Figures], across: str, *also: str) -> StudyResult:
     """Figure 6's form: accuracies and PSNR against one setting."""
     figure, (accuracy, quality) = plots.panels(2)
     plots.lines(accuracy, rows, across, "clean_accuracy", "robust_accuracy", *also)
     plots.lines(quality, rows, across, "psnr")
-    return Result(rows, plots.drawn(figure))
+    return StudyResult(rows, plots.drawn(figure))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from flowmark.evaluation import Row
+from flowmark.evaluation import Figures
 from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import Budget
 from flowmark.model.runtime import Model
@@ -30,13 +30,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Result:
-    rows: list[Row]
+class StudyResult:
+    rows: list[Figures]
     plot: np.ndarray
     """uint8 RGB."""
 
 
-def over_files(rows: Iterable[Row], *case: str) -> list[Row]:
+def over_files(rows: Iterable[Figures], *case: str) -> list[Figures]:
     """One row for each value of the `case` columns: counts of what was true, and means of the rest."""
     groups: dict[tuple[Any, ...], dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:

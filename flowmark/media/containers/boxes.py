@@ -23,7 +23,8 @@ _DESCRIPTIONS_HEADER, _VISUAL_HEADER = 8, 78
 _SOUND_HEADERS = {b"\0\1": 44, b"\0\2": 64}  # By QuickTime's version. Otherwise 28.
 
 _PARENTS = frozenset(b"moov trak mdia minf stbl tref udta meta ilst".split())
-_UUIDS = {_XMP_UUID: "XMP", bytes.fromhex("d8fec3d61b0e483c92975828877ec481"): "C2PA content credentials"}
+C2PA_UUID = bytes.fromhex("d8fec3d61b0e483c92975828877ec481")
+_UUIDS = {_XMP_UUID: "XMP", C2PA_UUID: "C2PA content credentials"}
 _HEADERS_AND_INDEXES = (
     "ftyp styp mdat free skip wide pdin moof mfra sidx ssix mvex iods mvhd tkhd edts mdhd hdlr vmhd smhd nmhd sthd "
     "gmhd dinf stts ctts cslg stss stps sdtp stsc stsz stz2 stco co64 sgpd sbgp keys tapt tgas load "
@@ -66,14 +67,14 @@ class Movie:
 
     def chapter_tracks(self) -> set[int]:
         """The IDs of the tracks that hold chapter titles."""
-        lists = (_find(track, b"tref", b"chap") for track in _tracks(self.moov).values())
+        lists = (find_box(track, b"tref", b"chap") for track in _tracks(self.moov).values())
         return {int.from_bytes(ids[at : at + 4]) for ids in lists for at in range(0, len(ids), 4)}
 
     def room_needed(self) -> int:
         """No less than `graft` can add to the `moov` box."""
         tracks = _tracks(self.moov).values()
         carried = [join_boxes(_only(boxes, (*_TRACK_DATA, b"tref"))) for boxes in (self.moov, *tracks)]
-        carried += [_find(track, *_SAMPLE_DESCRIPTIONS) + _find(track, b"mdia", b"hdlr") for track in tracks]
+        carried += [find_box(track, *_SAMPLE_DESCRIPTIONS) + find_box(track, b"mdia", b"hdlr") for track in tracks]
         return sum(len(each) + 64 for each in carried)
 
     def graft(self, path: Path, data_tracks: set[int], dolby_vision_tracks: set[int]) -> None:
@@ -83,15 +84,15 @@ class Movie:
         def grafted(track: bytes) -> bytes:
             number = _track_id(track)
             original = originals.get(number)
-            if original is None or (number not in data_tracks and _handler(original) != _handler(track)):
+            if original is None or (number not in data_tracks and handler_of(original) != handler_of(track)):
                 return track
             if number in data_tracks:
                 track = _take(track, original, (b"tref",))
-                track = _edit(track, (b"mdia", b"hdlr"), lambda _: _find(original, b"mdia", b"hdlr"))
-                track = _edit(track, _SAMPLE_DESCRIPTIONS, lambda _: _find(original, *_SAMPLE_DESCRIPTIONS))
-            elif _handler(track) == b"vide":
+                track = _edit(track, (b"mdia", b"hdlr"), lambda _: find_box(original, b"mdia", b"hdlr"))
+                track = _edit(track, _SAMPLE_DESCRIPTIONS, lambda _: find_box(original, *_SAMPLE_DESCRIPTIONS))
+            elif handler_of(track) == b"vide":
                 kinds = _PICTURE_DATA + (_DOLBY_VISION if number in dolby_vision_tracks else ())
-                descriptions = _find(original, *_SAMPLE_DESCRIPTIONS)
+                descriptions = find_box(original, *_SAMPLE_DESCRIPTIONS)
                 track = _edit(track, _SAMPLE_DESCRIPTIONS, lambda ours: _with_picture_data(ours, descriptions, kinds))
             return _take(track, original, _TRACK_DATA)
 
@@ -109,9 +110,11 @@ def refers_elsewhere(file: BinaryIO) -> bool:
     """Whether a track's media lies in another file, as in a reference movie. The demuxer leaves such a track empty."""
     moov = next((file.read(length) for kind, _, length in _walk(file) if kind == b"moov"), b"")
     for track in _tracks(moov).values():
-        descriptions = split_boxes(_find(track, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:])
+        descriptions = split_boxes(find_box(track, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:])
         used = {int.from_bytes(description[6:8]) for _, description in descriptions}
-        for number, (_, reference) in enumerate(split_boxes(_find(track, *_DATA_REFERENCES)[_DESCRIPTIONS_HEADER:]), 1):
+        for number, (_, reference) in enumerate(
+            split_boxes(find_box(track, *_DATA_REFERENCES)[_DESCRIPTIONS_HEADER:]), 1
+        ):
             self_contained, location = int.from_bytes(reference[:4]) & 1, reference[4:].strip(b"\0")
             if number in used and location and not self_contained:
                 return True
@@ -145,9 +148,9 @@ def _names(boxes: list[Box], path: str) -> Iterator[str]:
             yield from _names(split_boxes(content[4 * has_version :]), f"{name}/")
         elif kind != b"stsd":
             yield f"box {name}"
-        if kind == b"trak" and _handler(content) in (b"vide", b"soun"):
-            for _, entry in split_boxes(_find(content, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:]):
-                header = _VISUAL_HEADER if _handler(content) == b"vide" else _SOUND_HEADERS.get(entry[8:10], 28)
+        if kind == b"trak" and handler_of(content) in (b"vide", b"soun"):
+            for _, entry in split_boxes(find_box(content, *_SAMPLE_DESCRIPTIONS)[_DESCRIPTIONS_HEADER:]):
+                header = _VISUAL_HEADER if handler_of(content) == b"vide" else _SOUND_HEADERS.get(entry[8:10], 28)
                 yield from _names(split_boxes(entry[header:]), f"{name}/mdia/minf/stbl/stsd/")
 
 
@@ -182,7 +185,7 @@ def _only(data: bytes, kinds: tuple[bytes, ...]) -> list[Box]:
     return [box for box in split_boxes(data) if box[0] in kinds]
 
 
-def _find(data: bytes, *path: bytes) -> bytes:
+def find_box(data: bytes, *path: bytes) -> bytes:
     for kind in path:
         data = next((content for _, content in _only(data, (kind,))), b"")
     return data
@@ -203,8 +206,8 @@ def _take(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:
 
 def _with_chapter_list(moov: bytes, written: bytes) -> bytes:
     """The muxer's own list stays, since it forgets to link the chapter track to a video that has a timecode."""
-    written_tags, tags = _find(written, b"udta"), _find(moov, b"udta")
-    if not _find(written_tags, b"chpl"):
+    written_tags, tags = find_box(written, b"udta"), find_box(moov, b"udta")
+    if not find_box(written_tags, b"chpl"):
         return moov
     return _take(moov, join_boxes([(b"udta", _take(tags, written_tags, (b"chpl",)))]), (b"udta",))
 
@@ -214,12 +217,12 @@ def _tracks(moov: bytes) -> dict[int, bytes]:
 
 
 def _track_id(track: bytes) -> int:
-    header = _find(track, b"tkhd")
+    header = find_box(track, b"tkhd")
     return int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16])
 
 
-def _handler(track: bytes) -> bytes:
-    return _find(track, b"mdia", b"hdlr")[8:12]
+def handler_of(track: bytes) -> bytes:
+    return find_box(track, b"mdia", b"hdlr")[8:12]
 
 
 def _with_picture_data(ours: bytes, theirs: bytes, kinds: tuple[bytes, ...]) -> bytes:

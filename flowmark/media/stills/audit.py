@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from flowmark.media.stills import exif, xmp
-from flowmark.media.stills.picture_file import EXIF, XMP, Part, PictureFile
+from flowmark.media.stills.picture_file import EXIF, XMP, FilePart, PictureFile
 
 _DEFAULT_DPI = (1, 72, 96)  # What programs write when no one has chosen a resolution.
 _MOST_TAGS_NAMED = 8
@@ -26,9 +26,9 @@ def losses(original: PictureFile, copy: PictureFile | None) -> list[str]:
     return list(dict.fromkeys(lost))
 
 
-def _comparable(part: Part) -> Part:
+def _comparable(part: FilePart) -> FilePart:
     """XMP rightly loses its mention of what is listed by itself."""
-    return Part(XMP, xmp.without_attachments(part.content)) if part.name == XMP else part
+    return FilePart(XMP, xmp.without_attachments(part.content)) if part.name == XMP else part
 
 
 def _exif_losses(block: bytes, copy: PictureFile | None) -> Iterator[str]:

@@ -7,13 +7,13 @@ from typing import BinaryIO
 
 import av
 
-from flowmark.media.containers.boxes import split_boxes
+from flowmark.media.containers.boxes import find_box, handler_of, split_boxes
 from flowmark.media.reading.source import Source
 from flowmark.media.stills import codecs, heif_codecs
 from flowmark.media.stills.as_video import encode_as_video
 from flowmark.media.stills.heif import SEQUENCE, Avif
 from flowmark.media.stills.heif_items import Fields
-from flowmark.media.stills.picture_file import Frame, Part, PictureFile
+from flowmark.media.stills.picture_file import FilePart, Frame, PictureFile
 
 _QUANTISER = 10
 _DEEP_FLAG = 0x40
@@ -27,21 +27,19 @@ class AvifAnimation(Avif):
         boxes = dict(split_boxes(self.read()))
         self._has_items = b"meta" in boxes
         tracks = [content for kind, content in split_boxes(boxes.get(b"moov", b"")) if kind == b"trak"]
-        self._has_sound = any(_inside(track, b"mdia", b"hdlr")[8:12] == b"soun" for track in tracks)
-        self._track = next(
-            (each for each in tracks if _inside(each, b"mdia", b"hdlr")[8:12] in (b"pict", b"vide")), b""
-        )
-        ticks_a_second = _after_dates(_inside(self._track, b"mdia", b"mdhd"))[0].number(4) or 1
-        times = _inside(self._track, b"mdia", b"minf", b"stbl", b"stts")
+        self._has_sound = any(handler_of(track) == b"soun" for track in tracks)
+        self._track = next((each for each in tracks if handler_of(each) in (b"pict", b"vide")), b"")
+        ticks_a_second = _after_dates(find_box(self._track, b"mdia", b"mdhd"))[0].number(4) or 1
+        times = find_box(self._track, b"mdia", b"minf", b"stbl", b"stts")
         for frames, ticks in struct.iter_unpack(">II", times[8:]):
             self.delays += [Fraction(ticks, ticks_a_second)] * min(frames, self.size - len(self.delays))
         self.plays = self._plays()
 
     def _plays(self) -> int:
         """The edit list may say that it repeats until the track's length is reached. Without one, players loop."""
-        edits = Fields(_inside(self._track, b"edts", b"elst") or bytes([0, 0, 0, 1]) + bytes(8))
+        edits = Fields(find_box(self._track, b"edts", b"elst") or bytes([0, 0, 0, 1]) + bytes(8))
         version, repeats, _ = edits.number(1), edits.number(3) & 1, edits.number(4)
-        header, size = _after_dates(_inside(self._track, b"tkhd"))
+        header, size = _after_dates(find_box(self._track, b"tkhd"))
         once, length = edits.number(8 if version else 4), int.from_bytes(header.take(8 + size)[8:])
         plays = -(-length // once) if once else 0
         return 1 if not repeats else 0 if plays > 0xFFFF or length == 256**size - 1 else plays
@@ -52,25 +50,19 @@ class AvifAnimation(Avif):
             image.seek(number)
             yield codecs.pillow_frame(self, image)
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         if self._has_items:
             yield from (part for part in super()._parts() if part.name != SEQUENCE)
         if self._has_sound:
-            yield Part("the sound")
-        configuration = _inside(self._track, b"mdia", b"minf", b"stbl", b"stsd").partition(b"av1C")[2]
+            yield FilePart("the sound")
+        configuration = find_box(self._track, b"mdia", b"minf", b"stbl", b"stsd").partition(b"av1C")[2]
         if int.from_bytes(configuration[2:3]) & _DEEP_FLAG:
-            yield Part("sample depth beyond 8 bits")
+            yield FilePart("sample depth beyond 8 bits")
 
     @classmethod
     def write(cls, output: BinaryIO, original: PictureFile, frames: Iterator[Frame], *, lossless: bool) -> None:
         with av.open(output, "w", format="avif", container_options={"loop": str(original.plays)}) as container:
             encode_as_video(container, original, frames, "libsvtav1", heif_codecs.svt_options(_QUANTISER))
-
-
-def _inside(data: bytes, *path: bytes) -> bytes:
-    for kind in path:
-        data = dict(split_boxes(data)).get(kind, b"")
-    return data
 
 
 def _after_dates(box: bytes) -> tuple[Fields, int]:

@@ -18,8 +18,8 @@ from flowmark.media.stills.picture_file import (
     ICC,
     PIXEL_ASPECT,
     XMP,
+    FilePart,
     Frame,
-    Part,
     PictureFile,
     quoted,
     trailing_data,
@@ -81,10 +81,10 @@ class Gif(PictureFile):
         if not start or (start < self.size and self.read(self._end, 1) != _TRAILER):
             raise ValueError(f"it breaks off after {len(self._frame_ends)} frames")
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         yield from (part for extension in self._extensions if (part := _named(extension)))
         if self._header[12:13] not in _SQUARE_PIXELS:
-            yield Part(PIXEL_ASPECT, self._header[12:13])
+            yield FilePart(PIXEL_ASPECT, self._header[12:13])
         yield from trailing_data(self.read(self._end + 1))
 
     @classmethod
@@ -111,21 +111,21 @@ def _palette_bytes(flags: bytes) -> int:
     return 6 << (flags[0] & 7) if flags and flags[0] & 0x80 else 0
 
 
-def _named(extension: bytes) -> Part | None:
+def _named(extension: bytes) -> FilePart | None:
     application = extension[3:14] if extension[:2] == _APPLICATION else b""
     if application in _LOOP_APPLICATIONS:
         return None
     if application == _XMP_APPLICATION:
-        return Part(XMP, extension[14:-_XMP_TRAILER_BYTES])
+        return FilePart(XMP, extension[14:-_XMP_TRAILER_BYTES])
     if application == b"ICCRGBG1012":
         position, blocks = 14, []
         while position < len(extension):
             blocks.append(extension[position + 1 : position + 1 + extension[position]])
             position += 1 + extension[position]
-        return Part(ICC, b"".join(blocks))
+        return FilePart(ICC, b"".join(blocks))
     if application.startswith(b"C2PA_GIF"):
-        return Part(CREDENTIALS, extension)
-    return Part(
+        return FilePart(CREDENTIALS, extension)
+    return FilePart(
         COMMENT if extension[:2] == _COMMENT else f"GIF extension {quoted(application or extension[1:2])}", extension
     )
 

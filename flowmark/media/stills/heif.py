@@ -14,6 +14,7 @@ from av.video.reformatter import ColorRange
 
 from flowmark.errors import InputError
 from flowmark.media import planes
+from flowmark.media.containers.boxes import C2PA_UUID
 from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.stills import heif_codecs, xmp
@@ -30,8 +31,8 @@ from flowmark.media.stills.picture_file import (
     PIXEL_ASPECT,
     SRGB,
     XMP,
+    FilePart,
     Frame,
-    Part,
     PictureFile,
     colour_tags,
     quoted,
@@ -41,7 +42,6 @@ SEQUENCE = "the image sequence"
 _ALPHA_URNS = {b"hvc1": b"urn:mpeg:hevc:2015:auxid:1\0", b"av01": b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha\0"}
 _DEPTH_URNS = (b"urn:mpeg:hevc:2015:auxid:2", b"urn:mpeg:mpegB:cicp:systems:auxiliary:depth")
 _XMP_TYPE = b"application/rdf+xml"
-_C2PA_UUID = bytes.fromhex("d8fec3d61b0e483c92975828877ec481")
 _OF_THE_BITSTREAM = (b"hvcC", b"av1C", b"a1lx", b"a1op", b"lsel")
 _OF_THE_PICTURE = (*_OF_THE_BITSTREAM, b"ispe", b"pixi", b"colr", b"irot", b"imir", b"clap", b"pasp", b"free")
 _SEQUENCE_BRANDS = (b"msf1", b"hevc", b"hevx", b"iso8")
@@ -122,9 +122,9 @@ class Heif(PictureFile):
         first_tile = _tiles(self._items, self._primary)[0][0]
         return (self._primary.find(b"colr", kinds) or first_tile.find(b"colr", kinds))[4:]
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         if profile := self._colour_property(b"prof", b"rICC"):
-            yield Part(ICC, profile)
+            yield FilePart(ICC, profile)
         if tags := self._colour_property(b"nclx"):
             if not profile or int.from_bytes(tags[2:4]) in _HDR_TRANSFERS:
                 yield from colour_tags(int.from_bytes(tags[:2]), int.from_bytes(tags[2:4]))
@@ -133,9 +133,9 @@ class Heif(PictureFile):
             yield from colour_tags(frame.color_primaries, frame.color_trc)
         for kind, content, _ in self._primary.properties:
             if kind not in _OF_THE_PICTURE:
-                yield Part(f"the picture's property {quoted(kind)}", content)
+                yield FilePart(f"the picture's property {quoted(kind)}", content)
             elif kind == b"pasp" and content[:4] != content[4:]:
-                yield Part(PIXEL_ASPECT, content)
+                yield FilePart(PIXEL_ASPECT, content)
         tiles = {
             number for item in self._items.items.values() if item.type == b"grid" for number in item.targets(b"dimg")
         }
@@ -145,17 +145,17 @@ class Heif(PictureFile):
         for kind, content in self._items.inner + self._items.outer:
             if kind not in (b"hdlr", b"dinf", b"free"):
                 name = {b"mpvd": MOTION_VIDEO, b"moov": SEQUENCE}.get(kind, f"the box {quoted(kind)}")
-                yield Part(CREDENTIALS if content.startswith(_C2PA_UUID) else name, content)
+                yield FilePart(CREDENTIALS if content.startswith(C2PA_UUID) else name, content)
 
-    def _part(self, item: Item) -> Part:
+    def _part(self, item: Item) -> FilePart:
         subjects = [self._items.items[number] for number in item.targets(b"cdsc") if number in self._items.items]
         if subjects and self._primary not in subjects and not subjects[0].targets(b"cdsc"):
-            return Part(self._name(subjects[0]), item.data)
+            return FilePart(self._name(subjects[0]), item.data)
         if item.type == b"Exif":
-            return Part(EXIF, item.data[4 + int.from_bytes(item.data[:4]) :].removeprefix(b"Exif\0\0"))
+            return FilePart(EXIF, item.data[4 + int.from_bytes(item.data[:4]) :].removeprefix(b"Exif\0\0"))
         if _XMP_TYPE in item.label:
-            return Part(XMP, item.data)
-        return Part(self._name(item), item.data)
+            return FilePart(XMP, item.data)
+        return FilePart(self._name(item), item.data)
 
     def _name(self, item: Item) -> str:
         urn = item.find(b"auxC")[4:].partition(b"\0")[0]

@@ -1,7 +1,6 @@
 """The HEVC and AV1 pictures inside HEIC and AVIF files."""
 
 import io
-import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -105,7 +104,6 @@ def encode(
 
 
 def svt_options(crf: int, *params: str) -> dict[str, str]:
-    os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a banner otherwise.
     return {"crf": str(crf), "preset": "8", "svtav1-params": ":".join([f"lp={codec_threads()}", *params])}
 
 

@@ -24,8 +24,8 @@ from flowmark.media.stills.picture_file import (
     OTHER_PICTURES,
     PIXEL_ASPECT,
     XMP,
+    FilePart,
     Frame,
-    Part,
     PictureFile,
     quoted,
     trailing_data,
@@ -34,7 +34,7 @@ from flowmark.media.stills.picture_file import (
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
-Segment = tuple[int, bytes]  # Marker and content.
+JpegSegment = tuple[int, bytes]  # Marker and content.
 
 MOST_METADATA_BYTES = 65533 - 32
 # The coarsest step is then 5 and most are 1 or 2, which a pattern of half a level survives in luma and chroma.
@@ -79,7 +79,7 @@ class Jpeg(PictureFile):
             return None
 
     @cached_property
-    def _structure(self) -> tuple[list[Segment], list[Part]]:
+    def _structure(self) -> tuple[list[JpegSegment], list[FilePart]]:
         """The first picture's segments, and what follows that picture.
 
         Further pictures are found by walking, since editors often leave the offsets in their index stale.
@@ -91,7 +91,7 @@ class Jpeg(PictureFile):
             own, end = _walk(data, start)
             described = b"".join(content for marker, content in own if marker in (_APP1, _APP2))
             name = GAIN_MAP if _GAIN_MAP_SIGNS.search(described) else _DEPTH_MAPS if _DEPTH_SIGNS in described else None
-            following.append(Part(name or OTHER_PICTURES, data[start:end]))
+            following.append(FilePart(name or OTHER_PICTURES, data[start:end]))
             other, position = other + data[position:start], end
         return segments, [*following, *trailing_data(other + data[position:])]
 
@@ -104,29 +104,29 @@ class Jpeg(PictureFile):
             if marker == _COMMENT or (_APP0 <= marker <= _APP15 and not of_the_encoding):
                 yield marker, content, marker == _APP11 and content[:4] in signed
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         profile = []
         for marker, content, is_credentials in self._metadata():
             if marker == _COMMENT or is_credentials:
-                yield Part(CREDENTIALS if is_credentials else COMMENT, content)
+                yield FilePart(CREDENTIALS if is_credentials else COMMENT, content)
             elif content.startswith(_ICC):
                 profile.append(content.removeprefix(_ICC))
             elif content.startswith(_EXIF):
-                yield Part(EXIF, content.removeprefix(_EXIF))
+                yield FilePart(EXIF, content.removeprefix(_EXIF))
             elif content.startswith(_XMP):
-                yield Part(XMP, content.removeprefix(_XMP))
+                yield FilePart(XMP, content.removeprefix(_XMP))
             else:
                 owner = re.split(rb"[^ -~]", content, maxsplit=1)[0]
                 unknown = f"JPEG segment APP{marker - _APP0} {quoted(owner)}"
-                yield Part(
+                yield FilePart(
                     next((name for start, name in _NAMES.items() if content.startswith(start)), unknown), content
                 )
         if profile:
-            yield Part(ICC, b"".join(piece[2:] for piece in sorted(profile)))
+            yield FilePart(ICC, b"".join(piece[2:] for piece in sorted(profile)))
         if self._jfif[7:8] == b"\0" and self._jfif[8:10] != self._jfif[10:12]:
-            yield Part(PIXEL_ASPECT, self._jfif[8:12])
+            yield FilePart(PIXEL_ASPECT, self._jfif[8:12])
         if self._jfif[14:]:
-            yield Part("the JFIF thumbnail", self._jfif[12:])
+            yield FilePart("the JFIF thumbnail", self._jfif[12:])
         yield from self._structure[1]
 
     @property
@@ -182,9 +182,9 @@ class Jpeg(PictureFile):
         return b"".join([data[:start], index, data[start + len(index) :], *attached])
 
 
-def _walk(data: bytes, start: int) -> tuple[list[Segment], int]:
+def _walk(data: bytes, start: int) -> tuple[list[JpegSegment], int]:
     """The segments of the picture that begins at `start`, and where it ends."""
-    segments: list[Segment] = []
+    segments: list[JpegSegment] = []
     position = start + 2
     while found := _MARKER.search(data, position):
         marker, position = found[0][1], found.end()

@@ -30,7 +30,7 @@ _SHORTEST_DELAY, _DEFAULT_DELAY = Fraction(11, 1000), Fraction(1, 10)
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """Something in a file besides its picture. A copy has it if it has a part with the same name and content."""
 
     name: str
@@ -88,7 +88,7 @@ class PictureFile(ABC):
         """Each whole frame or page, at its own depth and without a colour conversion."""
 
     @abstractmethod
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         """Everything in the file but the picture and the description of its encoding, known to us or not."""
 
     @classmethod
@@ -114,7 +114,7 @@ class PictureFile(ABC):
         return exif.dpi(self.content(EXIF))
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[FilePart]:
         return list(self._parts())
 
     def content(self, name: str) -> bytes:
@@ -145,14 +145,14 @@ class PictureFile(ABC):
         return self.file.seek(0, 2)
 
 
-def colour_tags(primaries: int, transfer: int) -> Iterator[Part]:
+def colour_tags(primaries: int, transfer: int) -> Iterator[FilePart]:
     if primaries not in _SRGB_PRIMARIES or transfer not in _SRGB_TRANSFERS:
-        yield Part(COLOUR_TAGS, bytes([primaries & 255, transfer & 255]))
+        yield FilePart(COLOUR_TAGS, bytes([primaries & 255, transfer & 255]))
 
 
-def trailing_data(data: bytes) -> Iterator[Part]:
+def trailing_data(data: bytes) -> Iterator[FilePart]:
     if data.strip(b"\0\xff\r\n "):
-        yield Part(MOTION_VIDEO if b"ftyp" in data else "data after the end of the picture", data)
+        yield FilePart(MOTION_VIDEO if b"ftyp" in data else "data after the end of the picture", data)
 
 
 def quoted(name: bytes) -> str:

@@ -24,8 +24,8 @@ from flowmark.media.stills.picture_file import (
     PALETTE,
     PIXEL_ASPECT,
     XMP,
+    FilePart,
     Frame,
-    Part,
     PictureFile,
     colour_tags,
     quoted,
@@ -140,14 +140,14 @@ class Png(PictureFile):
             return min(255, int.from_bytes(colour) * 255 // (2**self._depth - 1)).to_bytes(2)
         return colour
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         for name, content in self._metadata():
             yield from _named(name, content)
         if self._colour_type == _INDEXED or self._depth == 1:
-            yield Part(PALETTE)
+            yield FilePart(PALETTE)
         chunks = list(self._walk())
         if self.delays and next(name for name, _, _ in chunks if name in (b"IDAT", b"fcTL")) == b"IDAT":
-            yield Part("the picture for viewers without animation, which is now the first frame")
+            yield FilePart("the picture for viewers without animation, which is now the first frame")
         yield from trailing_data(self.read(chunks[-1][1] + chunks[-1][2] + 4))
 
     @property
@@ -179,12 +179,12 @@ class Png(PictureFile):
         output.write(_stored(b"IEND", b""))
 
 
-def _named(name: bytes, content: bytes) -> Iterator[Part]:
+def _named(name: bytes, content: bytes) -> Iterator[FilePart]:
     keyword, _, text = content.partition(b"\0")
     if name == b"eXIf":
-        yield Part(EXIF, content.removeprefix(b"Exif\0\0"))
+        yield FilePart(EXIF, content.removeprefix(b"Exif\0\0"))
     elif name == b"iCCP":
-        yield Part(ICC, _inflated(text[1:]))
+        yield FilePart(ICC, _inflated(text[1:]))
     elif name in (b"tEXt", b"zTXt", b"iTXt"):
         yield _text(name, keyword, text)
     elif name == b"cICP":
@@ -193,27 +193,27 @@ def _named(name: bytes, content: bytes) -> Iterator[Part]:
         stated = [int.from_bytes(content[at : at + 4]) for at in range(0, len(content), 4)]
         usual = _SRGB_GAMMA if name == b"gAMA" else _SRGB_CHROMATICITIES
         if len(stated) != len(usual) or not np.allclose(stated, usual, atol=10):
-            yield Part("the gamma and chromaticities", content)
+            yield FilePart("the gamma and chromaticities", content)
     elif name == b"pHYs":
         if content[8:] != b"\1" and content[:4] != content[4:8]:
-            yield Part(PIXEL_ASPECT, content)
+            yield FilePart(PIXEL_ASPECT, content)
     elif name != b"sRGB":  # Which is what a picture without tags is taken to be.
-        yield Part(CREDENTIALS if name == _CREDENTIALS else f"PNG chunk {quoted(name)}", content)
+        yield FilePart(CREDENTIALS if name == _CREDENTIALS else f"PNG chunk {quoted(name)}", content)
 
 
-def _text(name: bytes, keyword: bytes, text: bytes) -> Part:
+def _text(name: bytes, keyword: bytes, text: bytes) -> FilePart:
     if keyword not in (_XMP_KEYWORD, _EXIF_KEYWORD):
-        return Part(f"the text {quoted(keyword)}", text)
+        return FilePart(f"the text {quoted(keyword)}", text)
     if name == b"iTXt":
         compressed, text = text[:1] == b"\1", text[2:].split(b"\0", 2)[-1]
         text = _inflated(text) if compressed else text
     elif name == b"zTXt":
         text = _inflated(text[1:])
     if keyword == _XMP_KEYWORD:
-        return Part(XMP, text)
+        return FilePart(XMP, text)
     with suppress(ValueError):  # ImageMagick's form: a name, a length, and lines of hexadecimal.
         text = bytes.fromhex(text.split(b"\n", 3)[-1].decode())
-    return Part(EXIF, text.removeprefix(b"Exif\0\0"))
+    return FilePart(EXIF, text.removeprefix(b"Exif\0\0"))
 
 
 def _inflated(data: bytes) -> bytes:

@@ -36,8 +36,8 @@ from flowmark.media.stills.picture_file import (
     OTHER_PICTURES,
     PALETTE,
     XMP,
+    FilePart,
     Frame,
-    Part,
     PictureFile,
 )
 
@@ -108,19 +108,19 @@ class Tiff(PictureFile):
             )
         return frame
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         from PIL.ExifTags import Base
 
         tags = Tags.read(self.file)
-        yield from (Part(name, tags.value(tag)) for tag, name in (_CARRIED | _LEFT_OUT).items() if tag in tags.main)
+        yield from (FilePart(name, tags.value(tag)) for tag, name in (_CARRIED | _LEFT_OUT).items() if tag in tags.main)
         if Base.ColorMap in tags.main or tags.integer(Base.BitsPerSample) <= 1:
-            yield Part(PALETTE)
+            yield FilePart(PALETTE)
         if tags.integer(Base.SamplesPerPixel) > len(codecs.open_image(self).getbands()):
-            yield Part("extra channels, such as spot colours and saved selections")
+            yield FilePart("extra channels, such as spot colours and saved selections")
         described = tags.without(LAYOUT_TAGS.union(_CARRIED, _LEFT_OUT))
         if described.main:
-            yield Part(EXIF, described.to_bytes())
-        yield from (Part(f"TIFF tag {number}") for _, number, tag in described.leaves() if not tag.movable)
+            yield FilePart(EXIF, described.to_bytes())
+        yield from (FilePart(f"TIFF tag {number}") for _, number, tag in described.leaves() if not tag.movable)
 
     @classmethod
     def write(cls, output: BinaryIO, original: PictureFile, frames: Iterator[Frame], *, lossless: bool) -> None:
@@ -154,12 +154,12 @@ class Bmp(PictureFile):
     def frames(self) -> Iterator[Frame]:
         yield codecs.pillow_frame(self, codecs.open_image(self))
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         if codecs.open_image(self).mode in ("1", "P"):
-            yield Part(PALETTE)
+            yield FilePart(PALETTE)
         if int.from_bytes(self.read(14, 4), "little") == 124 and self.read(70, 4) == b"DEBM":  # A version 5 header.
             start, length = struct.unpack("<II", self.read(126, 8))
-            yield Part(ICC, self.read(14 + start, length))
+            yield FilePart(ICC, self.read(14 + start, length))
 
     @property
     def dpi(self) -> tuple[float, float] | None:

@@ -15,8 +15,8 @@ from flowmark.media.stills.picture_file import (
     EXIF,
     ICC,
     XMP,
+    FilePart,
     Frame,
-    Part,
     PictureFile,
     quoted,
     trailing_data,
@@ -82,9 +82,9 @@ class WebP(PictureFile):
     def _metadata(self) -> Iterator[tuple[bytes, bytes]]:
         return ((name, self.read(start, size)) for name, start, size in self._chunks if name not in _OF_THE_ENCODING)
 
-    def _parts(self) -> Iterator[Part]:
+    def _parts(self) -> Iterator[FilePart]:
         for name, content in self._metadata():
-            yield Part(_NAMES.get(name, f"WebP chunk {quoted(name)}"), content.removeprefix(b"Exif\0\0"))
+            yield FilePart(_NAMES.get(name, f"WebP chunk {quoted(name)}"), content.removeprefix(b"Exif\0\0"))
         yield from trailing_data(self.read(self._end))
 
     @classmethod

@@ -23,8 +23,7 @@ from flowmark.media.stills.picture_file import EXIF, XMP, Frame, PictureFile
 from flowmark.media.stills.reading import FORMATS, errors_named, open_picture_file, read_frames
 from flowmark.media.stills.tiff import Tiff
 from flowmark.media.writing.encoders import Encoding
-from flowmark.media.writing.result import PictureChange, Rewritten
-from flowmark.media.writing.transcode import rewrite_video
+from flowmark.media.writing.transcode import PictureChange, Rewritten, rewrite_video
 from flowmark.storage.atomic import write_errors_named
 from flowmark.storage.scratch import scratch_folder
 

@@ -1,6 +1,5 @@
 """Choosing and opening an encoder that loses nothing of a video track."""
 
-import os
 import struct
 from dataclasses import dataclass, replace
 
@@ -78,7 +77,6 @@ class TrackEncoding:
 
     def configure(self, context: av.VideoCodecContext, frame: av.VideoFrame, *, global_header: bool) -> None:
         """Set up an encoder for frames like `frame`. Its timestamps are frame numbers."""
-        os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a banner otherwise.
         self.describe(context, frame)
         context.time_base = 1 / self.track.rate
         context.bit_rate = 0

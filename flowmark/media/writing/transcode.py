@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,6 @@ from flowmark.media.writing import audit
 from flowmark.media.writing.encoders import Encoding
 from flowmark.media.writing.output import Output
 from flowmark.media.writing.plan import make_plan
-from flowmark.media.writing.result import PictureChange, Rewritten
 from flowmark.media.writing.source_track import source_tracks
 from flowmark.storage.atomic import write_errors_named
 
@@ -28,6 +27,15 @@ _FRAMES_IN_FLIGHT = 4
 _PACKETS_PER_BATCH = 64
 
 _Step = Callable[[], None]
+PictureChange = Callable[[Picture], None]
+"""Changes each picture of one track in place, in display order."""
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    frames: list[int]  # For each video track.
+    codec: str  # Of the first video track, or the still's format.
+    not_carried: list[str]
 
 
 def rewrite_video(

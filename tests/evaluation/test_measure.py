@@ -24,7 +24,7 @@ def test_the_temporal_experiment_detects_the_papers_edits(source, model, monkeyp
 
 def test_a_temporal_score_counts_what_was_missed():
     places = np.array([0, 1, -1, -1, 2, 9.0])
-    result = Verification("edited", "0" * 16, [0, 1, None, 5, 2, 9], [Edit("insert", 2, 3, added=1)])
+    result = Verification("edited", "0" * 16, [0, 1, None, 5, 2, 9], "edited", edits=[Edit("insert", 2, 3, added=1)])
     row = temporal.score(result, places, 10, placed=True)
     assert (row["indices_right"], row["foreign_indexed"], row["count_error"], row["placed"]) == (5 / 6, 1, 1 + 6, 0.5)
 

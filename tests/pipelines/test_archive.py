@@ -132,7 +132,7 @@ def test_a_changed_source_gets_a_new_id_and_its_old_copy_stays_traceable(master,
     write_video(tmp_path / "suspects/short.mp4", frames_of(tmp_path / "out/a.mp4", 8))
     options = ("--ledger", f"out/{FOLDER}", "--report", "report.html", "--json")
     verified = json.loads(flowmark_here("verify", "suspects/short.mp4", *options).stdout)
-    assert f"<dt>Copy of</dt><dd>{master}</dd>" in (tmp_path / "report.html").read_text()
+    assert f", from {master}, on " in (tmp_path / "report.html").read_text()
     assert (verified["original_frames"], verified["original"]["id"]) == (12, new.id)
     assert [edit["kind"] for edit in verified["edits"]] == ["trim_end"]
 

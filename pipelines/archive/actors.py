@@ -25,7 +25,7 @@ from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.pool import OnProgress, Pool, PoolSize, RunProgress, StoppedError
 from pipelines.archive.worker import OutageError, Work, Worker
-from pipelines.archive.worklist import FileResult, ListedFile, Worklist
+from pipelines.archive.worklist import ListedFile, Worklist, WorkResult
 from pipelines.isolation import BugError, StartError
 from pipelines.model_files import ModelFiles
 from pipelines.scheduling import PATIENCE_SECONDS, describe_wait, note
@@ -87,7 +87,7 @@ class Dispatcher:
         if held := self._slots.get(slot):
             held.frames, held.share_done = frames, share_done
 
-    def finish(self, slot: int, number: int, result: FileResult) -> None:
+    def finish(self, slot: int, number: int, result: WorkResult) -> None:
         # A node that was given up for dead may still speak.
         if slot in self._slots and self._slots[slot].file.number == number:
             self._bytes_done += self._slots.pop(slot).file.size

@@ -20,7 +20,7 @@ from flowmark.storage.location import Location
 from pipelines.archive.plan import real_address
 from pipelines.archive.request import suffix_of
 from pipelines.archive.worker import LocalSource, Work, Worker
-from pipelines.archive.worklist import FileResult, ListedFile
+from pipelines.archive.worklist import ListedFile, WorkResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +33,10 @@ class MarkingWork(Work):
     overwrite: bool
     written_per_source_byte = 2
 
-    def handle(self, worker: Worker, file: ListedFile, source: LocalSource) -> FileResult:
+    def handle(self, worker: Worker, file: ListedFile, source: LocalSource) -> WorkResult:
         return _Copy(self, worker, file, source).make()
 
-    def record(self, file: ListedFile, result: FileResult) -> None:
+    def record(self, file: ListedFile, result: WorkResult) -> None:
         self.append(file.row_for(result))
 
     def append(self, row: Row) -> None:
@@ -56,13 +56,13 @@ class _Copy:
         self._source_sha256 = sha256_of(source.path)
         self._replaceable = MISSING
 
-    def make(self) -> FileResult:
+    def make(self) -> WorkResult:
         work, file, source = self._work, self._file, self._source
         check_output(self._output, [file.source])
         if any(row.status == "pending" for row in self._history):
             self._output.delete_drafts()
         if self._is_there():
-            return FileResult("skipped")
+            return WorkResult("skipped")
         earlier = next((row for row in reversed(self._history) if row.id and self._is_wanted(row)), None)
         video_id = earlier.id if earlier else file.id or self._new_id()
         written, embedded = self._worker.ask_child(
@@ -80,7 +80,7 @@ class _Copy:
             status="pending",
         )
         self._worker.patiently(lambda: self._publish(written, row, attributes))
-        return FileResult("marked", details={"frames": embedded.frames, "not_carried": row.not_carried})
+        return WorkResult("marked", details={"frames": embedded.frames, "not_carried": row.not_carried})
 
     def _new_id(self) -> str:
         """The same for every try at these bytes, output and labels, and for nothing else. It needs no record first."""

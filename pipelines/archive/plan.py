@@ -14,7 +14,7 @@ from flowmark.media.stills.writing import STILL_SUFFIXES
 from flowmark.storage.listing import states_of
 from flowmark.storage.location import Location
 from pipelines.archive.request import FORMERLY_ADDED_SUFFIXES, Request, suffix_of
-from pipelines.archive.worklist import FileResult, Worklist, identity
+from pipelines.archive.worklist import Worklist, WorkResult, identity
 
 
 def check_requests(requests: Iterable[Request]) -> None:
@@ -80,7 +80,7 @@ def _compare(worklist: Worklist, history: Sequence[Row], key_fingerprint: str) -
         if last and not status and (last.source, last.source_version) == (source, version):
             as_asked = video_id in (None, last.id) and json.loads(labels).items() <= last.labels.items()
             if last.status == "ignored" and worklist.root and not _named_as_still(source):
-                worklist.finish(number, FileResult("ignored", last.error))
+                worklist.finish(number, WorkResult("ignored", last.error))
             elif last.status == "marked" and last.key_fingerprint == key_fingerprint and as_asked:
                 done_as = last.output_version
         stored = json.dumps([vars(row) for row in history])

@@ -17,7 +17,7 @@ from pipelines.archive.manifest import LABEL_PREFIX
 from pipelines.archive.pool import OnProgress, Pool
 from pipelines.archive.request import suffix_of
 from pipelines.archive.worker import LocalSource, Work, Worker
-from pipelines.archive.worklist import FileResult, ListedFile, Worklist, identity
+from pipelines.archive.worklist import ListedFile, Worklist, WorkResult, identity
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ class Finding:
 class ScanningWork(Work):
     scan_all: bool
 
-    def handle(self, worker: Worker, file: ListedFile, source: LocalSource) -> FileResult:
+    def handle(self, worker: Worker, file: ListedFile, source: LocalSource) -> WorkResult:
         found = worker.ask_child("detect", source.path, self.scan_all)
         marks = {segment.id: (segment.false_alarm, segment.key_fingerprint) for segment in found.segments}
         if found.found:
             marks[found.id] = (found.false_alarm, found.key_fingerprint)
         damage = found.damage and storable(found.damage.replace(str(source.path), file.source.uri))
         if damage and not marks:
-            return FileResult("failed", f"No mark was found in what could be read. {damage}")
-        return FileResult("found" if marks else "unmarked", damage, {"marks": marks})
+            return WorkResult("failed", f"No mark was found in what could be read. {damage}")
+        return WorkResult("found" if marks else "unmarked", damage, {"marks": marks})
 
 
 def scan(

@@ -21,7 +21,7 @@ from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.child import Child
 from pipelines.archive.request import suffix_of
-from pipelines.archive.worklist import FileResult, ListedFile
+from pipelines.archive.worklist import ListedFile, WorkResult
 from pipelines.isolation import BugError, Isolated, Report
 
 DISK_VARIABLE = "FLOWMARK_DISK_BYTES"
@@ -56,9 +56,9 @@ class Work(ABC):
         return Isolated(Child, *arguments, stall_seconds=stall_seconds, on_report=report, environment=limits)
 
     @abstractmethod
-    def handle(self, worker: "Worker", file: ListedFile, source: LocalSource) -> FileResult: ...
+    def handle(self, worker: "Worker", file: ListedFile, source: LocalSource) -> WorkResult: ...
 
-    def record(self, file: ListedFile, result: FileResult) -> None:  # noqa: B027
+    def record(self, file: ListedFile, result: WorkResult) -> None:  # noqa: B027
         """Told of each file that failed or was ignored."""
 
 
@@ -71,9 +71,9 @@ class Worker:
     patience_seconds: float
     report: Report
 
-    def process(self, file: ListedFile, refusal: str | None = None) -> FileResult:
+    def process(self, file: ListedFile, refusal: str | None = None) -> WorkResult:
         """With a `refusal`, the file fails for that reason, unopened."""
-        result = FileResult("failed", refusal) if refusal else self.patiently(lambda: self._attempt(file))
+        result = WorkResult("failed", refusal) if refusal else self.patiently(lambda: self._attempt(file))
         if result.error:
             self.patiently(lambda: self.work.record(file, result), any_error=True)
         return result
@@ -104,15 +104,15 @@ class Worker:
             time.sleep(pause)
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
-    def _attempt(self, file: ListedFile) -> FileResult:
+    def _attempt(self, file: ListedFile) -> WorkResult:
         try:
             with self._fetched(file.source) as source:
                 try:
                     if self.root and not self.ask_child("is_media", source.path, file.source.name):
-                        return FileResult("ignored", "not a video or still")
+                        return WorkResult("ignored", "not a video or still")
                     return self.work.handle(self, file, source)
                 except BugError as error:
-                    return FileResult("failed", storable(str(error)), {"traceback": "".join(error.__notes__)})
+                    return WorkResult("failed", storable(str(error)), {"traceback": "".join(error.__notes__)})
                 except FlowMarkError as error:
                     reason = str(error).replace(str(source.path), file.source.uri)
         except FlowMarkError as error:
@@ -122,7 +122,7 @@ class Worker:
                 raise
             reason = f"{error.filename2 or error.filename or file.source}: {error.strerror}"
         _check_store(self.root or file.source.parent)
-        return FileResult("failed", storable(reason))
+        return WorkResult("failed", storable(reason))
 
     @contextmanager
     def _fetched(self, source: Location) -> Iterator[LocalSource]:

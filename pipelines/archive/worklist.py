@@ -42,7 +42,7 @@ class ListedFile:
     history: list[Row]
     """The output's rows in the ledger."""
 
-    def row_for(self, result: "FileResult") -> Row:
+    def row_for(self, result: "WorkResult") -> Row:
         """If the file failed or was ignored."""
         return Row(
             source=self.source.uri,
@@ -56,7 +56,7 @@ class ListedFile:
 
 
 @dataclass(frozen=True)
-class FileResult:
+class WorkResult:
     status: str
     error: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -129,13 +129,13 @@ class Worklist:
         """The largest first, so that no long file is left to run alone at the end."""
         return (file for file, _ in self._select("status IS NULL ORDER BY size DESC"))
 
-    def finish(self, number: int, result: FileResult) -> None:
+    def finish(self, number: int, result: WorkResult) -> None:
         self.execute(
             "UPDATE files SET status = ?, error = ?, details = ? WHERE number = ?",
             (result.status, result.error, json.dumps(result.details), number),
         )
 
-    def results(self, status: str | None = None) -> Iterator[tuple[ListedFile, FileResult]]:
+    def results(self, status: str | None = None) -> Iterator[tuple[ListedFile, WorkResult]]:
         """In order of source: all, or those with this status."""
         return self._select("status = ifnull(?, status) ORDER BY source", status)
 
@@ -144,13 +144,13 @@ class Worklist:
         trace = "json_extract(details, '$.traceback')"
         return self.execute(f"SELECT {trace}, source FROM files WHERE {trace} NOT NULL GROUP BY 1 LIMIT 5").fetchall()
 
-    def _select(self, condition: str, *parameters: object) -> Iterator[tuple[ListedFile, FileResult]]:
+    def _select(self, condition: str, *parameters: object) -> Iterator[tuple[ListedFile, WorkResult]]:
         columns = "number, source, output, id, labels, size, version, history, status, error, details"
         for found in self.execute(f"SELECT {columns} FROM files WHERE {condition}", parameters):
             number, source, output, video_id, labels, size, version, history, status, error, details = found
             rows = [Row(**values) for values in json.loads(history)]
             file = ListedFile(number, Location(source), output, video_id, json.loads(labels), size, version, rows)
-            yield file, FileResult(status, error, json.loads(details or "{}"))
+            yield file, WorkResult(status, error, json.loads(details or "{}"))
 
     def _add_folder(self, root: Location, exclude: Location | None, labels: str) -> None:
         def rows() -> Iterator[tuple[object, ...]]:
@@ -175,7 +175,7 @@ class Worklist:
         for (number, source), state in zip(rows, states_of(Location(row[1]) for row in sources), strict=True):
             self.execute("UPDATE files SET size = ?, version = ? WHERE number = ?", (state.size, state.version, number))
             if state.problem:
-                self.finish(number, FileResult("failed", f"{source} {state.problem}"))
+                self.finish(number, WorkResult("failed", f"{source} {state.problem}"))
                 missing += state == MISSING
         return missing
 

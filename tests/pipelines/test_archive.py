@@ -22,7 +22,7 @@ from flowmark.storage.location import Location
 from pipelines.archive.pool import Pool, PoolSize
 from pipelines.archive.request import Request
 from pipelines.archive.worker import DISK_VARIABLE, OutageError, Work, Worker
-from pipelines.archive.worklist import FileResult, Worklist
+from pipelines.archive.worklist import Worklist, WorkResult
 from pipelines.cluster import Cluster, NodeType
 from tests.footage import frames_of, write_video
 from tests.pipelines.archives import clip, counts, outputs, rows, still
@@ -485,9 +485,9 @@ def test_a_repeated_slot_gets_its_own_file_again_and_a_late_answer_counts_once(m
         dispatcher = Dispatcher(worklist.path)
         first, _ = dispatcher.take(0)
         assert (first.output, dispatcher.take(0)) == ("longer.mp4", (first, 2))
-        dispatcher.finish(0, first.number, FileResult("marked"))
+        dispatcher.finish(0, first.number, WorkResult("marked"))
         second, tries = dispatcher.take(0)
-        dispatcher.finish(0, first.number, FileResult("failed"))
+        dispatcher.finish(0, first.number, WorkResult("failed"))
         assert (second.output, tries, dispatcher.take(1), dispatcher.progress().done) == ("a.mp4", 1, None, 1)
 
 
@@ -511,7 +511,7 @@ def test_the_workers_of_a_pod_share_its_disk(master, monkeypatch, tmp_path):
             results.append(threads.submit(worker.process, file))
             assert events.get(timeout=60) == expected
         for _ in results:
-            go_on.put(FileResult("marked"))
+            go_on.put(WorkResult("marked"))
     assert [each.result().status for each in results] == ["marked"] * 3
 
 

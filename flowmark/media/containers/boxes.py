@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-Box = tuple[bytes, bytes]  # Type and content.
+IsoBox = tuple[bytes, bytes]  # Type and content.
 
 _USER_DATA = (b"udta", b"meta", b"uuid")
 _TRACK_DATA = (*_USER_DATA, b"tapt", b"tgas", b"txas", b"load")
@@ -50,7 +50,7 @@ class Movie:
     """The boxes of a source file."""
 
     moov: bytes
-    xmp: list[Box]
+    xmp: list[IsoBox]
     streamable: bool  # The index comes before the media.
 
     @classmethod
@@ -136,7 +136,7 @@ def parts(file: BinaryIO) -> list[str]:
     return names
 
 
-def _names(boxes: list[Box], path: str) -> Iterator[str]:
+def _names(boxes: list[IsoBox], path: str) -> Iterator[str]:
     for kind, content in boxes:
         if kind in _UNLISTED or not _is_type(kind):  # QuickTime's tags have numbers for types.
             continue
@@ -172,16 +172,16 @@ def _walk(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
         start += size
 
 
-def split_boxes(data: bytes) -> list[Box]:
+def split_boxes(data: bytes) -> list[IsoBox]:
     file = io.BytesIO(data)
     return [(kind, file.read(length)) for kind, _, length in _walk(file)]
 
 
-def join_boxes(boxes: list[Box]) -> bytes:
+def join_boxes(boxes: list[IsoBox]) -> bytes:
     return b"".join((len(content) + 8).to_bytes(4) + kind + content for kind, content in boxes)
 
 
-def _only(data: bytes, kinds: tuple[bytes, ...]) -> list[Box]:
+def _only(data: bytes, kinds: tuple[bytes, ...]) -> list[IsoBox]:
     return [box for box in split_boxes(data) if box[0] in kinds]
 
 

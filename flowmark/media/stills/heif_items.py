@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flowmark.media.containers.boxes import Box, join_boxes, split_boxes
+from flowmark.media.containers.boxes import IsoBox, join_boxes, split_boxes
 
 HIDDEN = 1
 _VERSION_0 = bytes(4)
@@ -65,8 +65,8 @@ class Items:
     brands: bytes
     primary: int = 1
     items: dict[int, Item] = field(default_factory=dict)
-    inner: list[Box] = field(default_factory=lambda: [(b"hdlr", bytes(8) + b"pict" + bytes(13))])
-    outer: list[Box] = field(default_factory=list)
+    inner: list[IsoBox] = field(default_factory=lambda: [(b"hdlr", bytes(8) + b"pict" + bytes(13))])
+    outer: list[IsoBox] = field(default_factory=list)
     """The other boxes, inside the list of items and beside it. The outer ones are not written."""
 
     def __getitem__(self, number: int) -> Item:
@@ -123,7 +123,7 @@ class Items:
             item = self.items.get(fields.number(id_size), Item(b""))
             item.references.append((kind, [fields.number(id_size) for _ in range(fields.number(2))]))
 
-    def _read_properties(self, boxes: list[Box]) -> None:
+    def _read_properties(self, boxes: list[IsoBox]) -> None:
         known = split_boxes(dict(boxes).get(b"ipco", b""))
         for fields in (Fields(content) for kind, content in boxes if kind == b"ipma"):
             id_size, index_size = 4 if fields.number(1) else 2, 1 + fields.number(3) % 2

@@ -208,6 +208,9 @@ def _nearness(result: Verification) -> tuple[bool, int, int]:
 
 def _of_files(order: Order, comparison: Comparison, copy: Path, original: Path, reference: Reference) -> Verification:
     result = replace(_by_comparison(order, comparison), compared_with=reference)
+    if is_still(copy) and len(comparison.original_seconds) > 1 and result.indices[0] is not None:
+        note = f"This is frame {result.indices[0]:,} of the original, and says nothing about the rest."
+        return _concluded(replace(result, order="intact", edits=[], sound=None, notes=[*result.notes, note]))
     sound, sound_changes = compare_sound(copy, original, list(comparison.passages()), float(comparison.seconds[-1]))
     if result.damage and sound == "altered":
         sound, sound_changes = "unchecked", []

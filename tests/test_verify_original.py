@@ -138,3 +138,10 @@ def test_frames_in_memory_are_compared_with_theirs(frames, key):
     assert outcome(watermarker.verify(marked, original=original)) == ("intact", "intact", "same", None)
     marked[:, 200:260, 300:380] = 90
     assert watermarker.verify(marked, original=original).footage == "altered"
+
+
+def test_a_screenshot_is_held_against_its_own_frame(frames, key, tmp_path):
+    frames[20].to_image().save(tmp_path / "shot.png")
+    result = flowmark.verify(tmp_path / "shot.png", original=write_video(tmp_path / "master.mp4", frames), key=key)
+    assert (result.verdict, result.indices, result.edits) == ("intact", [20], [])
+    assert "frame 20 of the original" in result.notes[0]

@@ -11,7 +11,7 @@ from flowmark.comparing.changes import PROVING_LOG_ODDS, Change, Suspect, box_ar
 from flowmark.comparing.differences import Difference, Differencer
 from flowmark.comparing.following import DISTANCE_FLOOR, FAR_DISTANCE, LOST_DISTANCE, Follower, Match
 from flowmark.comparing.library import Library
-from flowmark.comparing.ordering import find_order, frame_period
+from flowmark.comparing.ordering import changed_rates, find_order, frame_period
 from flowmark.comparing.original import Original
 from flowmark.comparing.sound import Passage
 from flowmark.comparing.treatment import Treatment, describe_treatment, displayed_size
@@ -208,8 +208,7 @@ class _Walk:
         if not len(matched):
             return None
         some, first = matched[:: -(-len(matched) // 200)], self._library.any_picture()
-        old, new = frame_period(self._library.original.seconds), frame_period(seconds)
-        rates = (1 / old, 1 / new) if old and new and abs(old / new - 1) > 5e-4 + 1e-3 / seconds[-1] else None
+        rates = changed_rates(self._library.original.seconds, seconds)
         bars = self._follower.bars.added_to(self._library.view(int(matched["numbers"][len(matched) // 2, 0])).luma)
         sizes = displayed_size(first), self._size
         return describe_treatment(some["placement"].astype(float), sizes, bars, some["colour_shift"], rates)

@@ -23,6 +23,7 @@ _INDEX_WORTH = 1.6
 """Less than the two edits that would move one frame, and for two frames more than the three that swap them."""
 _JUMP_LEANING = 0.01
 _STEADY_RATIO, _SAME_RATE = 1.6, 2e-4
+_COARSEST_TICK = 0.01
 _LONGEST_HOLD = 600
 
 
@@ -97,11 +98,16 @@ def _may_be_converted(seconds: np.ndarray, original_seconds: np.ndarray) -> bool
     """Frames that were removed, with the others left at their times, are no change of rate."""
     if not _is_steady(seconds) or len(original_seconds) < 2:
         return False
-    ratio = frame_period(seconds) / frame_period(original_seconds)
-    # Some clocks tick in milliseconds, which blurs the rate of a short clip.
-    return not _is_steady(original_seconds) or abs(ratio - 1) > _SAME_RATE + 2e-3 / min(
-        seconds[-1], original_seconds[-1]
-    )
+    return not _is_steady(original_seconds) or changed_rates(original_seconds, seconds) is not None
+
+
+def changed_rates(original_seconds: np.ndarray, seconds: np.ndarray) -> tuple[float, float] | None:
+    """The original's frames a second and the copy's, if they differ by more than their clocks' ticks explain."""
+    old, new = frame_period(original_seconds), frame_period(seconds)
+    if not (old and new):
+        return None
+    blur = sum(min(np.ptp(np.diff(each)), _COARSEST_TICK) / each[-1] for each in (original_seconds, seconds))
+    return (1 / old, 1 / new) if abs(old / new - 1) > _SAME_RATE + blur else None
 
 
 def _costs(numbers: np.ndarray, distances: np.ndarray, claimed: np.ndarray) -> np.ndarray:

@@ -2,8 +2,8 @@
 
     python benchmarks/fit_differences.py CLIPS WORK
 
-WORK keeps the copies and their features, so a rerun only fits. One source in five is held out of the fit, and the last
-lines give the odds that untouched copies reached: `PROVING_LOG_ODDS` is set above them.
+WORK keeps the copies and their features, so a rerun only fits. The last lines give the odds that untouched
+copies and edits reached, from which `PROVING_LOG_ODDS` is chosen. For that, `--hold-out` keeps a fifth of the sources out.
 """
 
 import argparse
@@ -26,6 +26,8 @@ from flowmark.comparing.views import CELLS, WHOLE, shrunk
 from flowmark.media.reader import read_pictures
 
 FRAMES = 36
+# Codecs fail on text in their own ways, so the cases after the mixed ones are all of drawn screens.
+MIXED_CASES, MIXED_SOURCES, SCREEN_SOURCES = 446, 22, 30
 KINDS = ("replaced", "painted", "painted", "painted", "cloned", "cloned", "blurred", "blended", "captioned")
 TREATMENTS = (
     "eq=gamma=0.75:saturation=1.4",
@@ -60,13 +62,13 @@ VISIBLE_LEVELS = 2.0
 def sources(clips: Path, work: Path) -> list[Path]:
     """Marked clips, each beside its original: footage, frames of it held still, and drawn screens."""
     videos, marked = sorted(clips.iterdir()), []
-    for number in range(len(videos) + 22):
+    for number in range(len(videos) + MIXED_SOURCES + SCREEN_SOURCES):
         rng, name = np.random.default_rng(number), videos[number].stem if number < len(videos) else f"drawn{number}"
         marked.append(path := work / f"{name}.mp4")
         if not path.exists():
             if number < len(videos):
                 frames = decode(videos[number], 30, FRAMES, 720) or decode(videos[number], 0, FRAMES, 720)
-            elif number % 3:
+            elif number % 3 or number >= len(videos) + MIXED_SOURCES:
                 frames = drawn_screen(rng, FRAMES)
             else:
                 frames = decode(videos[rng.integers(len(videos))], 0, 1, 720) * FRAMES
@@ -77,12 +79,21 @@ def sources(clips: Path, work: Path) -> list[Path]:
     return marked
 
 
+def is_edited(number: int) -> bool:
+    return number % (2 if number < MIXED_CASES else 5) == 1
+
+
+def source_of(number: int, marked: list[Path]) -> Path:
+    choices = marked[:-SCREEN_SOURCES] if number < MIXED_CASES else marked[-SCREEN_SOURCES:]
+    return choices[number // 2 % len(choices)]
+
+
 def make_case(number: int, marked: list[Path], work: Path) -> None:
-    """Even cases are untouched, and reach further in compression. Labels are 1 for an edit, and -1 for unsure."""
-    rng, source = np.random.default_rng([1, number]), marked[number // 2 % len(marked)]
+    """Untouched cases reach further in compression. Labels are 1 for an edit, and -1 for unsure."""
+    rng, source = np.random.default_rng([1, number]), source_of(number, marked)
     frames = decode(source, 0, 1 if number % 23 < 2 else None)
     labels = np.zeros((len(frames), CELLS, CELLS), np.int8)
-    if number % 2:
+    if is_edited(number):
         clean, other = (
             [[plane.copy() for plane in planes] for planes in frames],
             decode(marked[rng.choice(len(marked))], 0, 1)[0],
@@ -96,12 +107,12 @@ def make_case(number: int, marked: list[Path], work: Path) -> None:
             for region in regions:
                 tamper(frames, region, rng.choice(KINDS), other, rng)
         labels = _labels(clean, frames)
-    filters = list(rng.choice(TREATMENTS, rng.choice([0, 0, 0, 1, 1, 2]), replace=False))
+    filters = list(rng.choice(TREATMENTS, rng.choice([0, 0, 0, 1, 1, 2]) * (number < MIXED_CASES), replace=False))
     if rng.random() < 0.6:
         filters.append(f"scale=iw*min(1\\,{rng.choice([360, 360, 480])}/min(iw\\,ih)):-2")
     filters.append("scale=trunc(iw/2)*2:trunc(ih/2)*2,format=yuv420p")
-    codec = rng.choice(list(ENCODERS), p=[0.3, 0.3, 0.16, 0.12, 0.12])
-    crf = rng.choice([18, 23, 28, 28, 28, 30, 35] if number % 2 else [20, 28, 33, 38, 42, 45, 45, 47])
+    codec = rng.choice(list(ENCODERS), p=[0.3, 0.3, 0.16, 0.12, 0.12] if number < MIXED_CASES else None)
+    crf = rng.choice([18, 23, 28, 28, 28, 30, 35] if is_edited(number) else [20, 28, 33, 38, 42, 45, 45, 47])
     crf += rng.choice([0, 12]) * (codec in ("vp9", "av1"))
     encode(frames, work / f"case{number}.mkv", f"{ENCODERS[codec]} -crf {crf}", ",".join(filters))
     np.savez(work / f"case{number}.npz", labels=labels, source=source.stem, what=f"{codec} {crf} {filters[:-1]}")
@@ -188,9 +199,9 @@ def trail_odds(work: Path, number: int) -> Iterator[tuple[bool, float]]:
         suspects = (each for position, cells in enumerate(maps) for each in find_suspects(position, cells, WHOLE))
         return max((trail.log_odds for trail in link_suspects(suspects)), default=0)
 
-    if not number % 2:
+    if not is_edited(number):
         yield False, best(odds)
-    for start in range(0, len(labels) * (number % 2), 12):
+    for start in range(0, len(labels) * is_edited(number), 12):
         count, patches = cv2.connectedComponents(((labels == 1) & (odds > -99))[start : start + 12].any(0).astype("u1"))
         yield from ((True, best(np.where(patches == n, odds[start : start + 12], -99))) for n in range(1, count))
 
@@ -199,7 +210,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clips", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--cases", type=int, default=446)
+    parser.add_argument("--cases", type=int, default=600)
+    parser.add_argument("--hold-out", action="store_true")
     args = parser.parse_args()
     cv2.setNumThreads(1)
     args.work.mkdir(exist_ok=True)
@@ -209,13 +221,13 @@ def main() -> None:
             make_case(number, marked, args.work)
         if not (args.work / f"features{number}.npy").exists():
             measure_case(number, args.work)
-    held_out = [n for n in numbers if zlib.crc32(marked[n // 2 % len(marked)].stem.encode()) % 5 == 0]
+    held_out = [n for n in numbers if zlib.crc32(source_of(n, marked).stem.encode()) % 5 < args.hold_out]
     fitted = [n for n in numbers if n not in held_out]
     first = examples(args.work, fitted, rng, hard=False)
     fit(*first, steps=3000)
     features, truths = map(np.concatenate, zip(first, examples(args.work, fitted, rng, hard=True), strict=True))
     fit(features, truths, steps=10000)
-    for name, chosen in (("Fitted", fitted), ("Held out", held_out)):
+    for name, chosen in [("Fitted", fitted), ("Held out", held_out)][: 1 + args.hold_out]:
         reached = [(is_edit, odds, n) for n in chosen for is_edit, odds in trail_odds(args.work, n)]
         edits = np.array([odds for is_edit, odds, _ in reached if is_edit])
         worst = sorted(((round(odds, 1), n) for is_edit, odds, n in reached if not is_edit), reverse=True)

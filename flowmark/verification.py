@@ -108,7 +108,9 @@ def verify(
 
         def against(reference: Reference) -> Verification:
             claimed = order.anchors.indices
-            comparison = (passing.if_untouched(claimed) if passing and reference == likely else None) or compare(
+            comparison = (
+                passing.if_untouched(claimed) if passing and reference == likely and not reference.track else None
+            ) or compare(
                 lambda: announced(read_pictures(copy, damage=[]), on_frame),
                 references.original(reference),
                 claimed,

@@ -145,3 +145,9 @@ def test_a_screenshot_is_held_against_its_own_frame(frames, key, tmp_path):
     result = flowmark.verify(tmp_path / "shot.png", original=write_video(tmp_path / "master.mp4", frames), key=key)
     assert (result.verdict, result.indices, result.edits) == ("intact", [20], [])
     assert "frame 20 of the original" in result.notes[0]
+
+
+def test_a_first_picture_that_a_transcoder_held_is_no_edit(frames, verify, tmp_path):
+    held = [av.VideoFrame.from_ndarray(frames[0].to_ndarray(), "yuv420p") for _ in range(3)]
+    result = verify([*held, *frames[:10]], original=write_video(tmp_path / "master.mp4", frames[:10]))
+    assert (result.verdict, result.indices[:4]) == ("intact", [0] * 4)

@@ -1,5 +1,6 @@
 """From each frame's odds of an edit to changes with frames and a box."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -12,7 +13,8 @@ from flowmark.comparing.views import CELLS, CORNERS, placed
 
 SUSPECT_LOG_ODDS = 0.0
 PROVING_LOG_ODDS = 6.0
-"""Above all that compression and grading reached on training clips; see `benchmarks/fit_differences.py`."""
+"""In a frame that is little worn. `benchmarks/fit_differences.py` shows what untouched copies reach."""
+_WORN_DISTANCE, _WEAR_LOG_ODDS = 0.04, 3.0
 _FRAMES_THAT_ADD = 10
 _EDGE_SHARE, _EDGE_CELLS = 0.45, 0.35
 """The cells on a patch's edge are only partly in it."""
@@ -60,6 +62,11 @@ class Change:
     """The same frame and place in the original."""
     start_seconds: float = 0.0
     end_seconds: float = 0.0
+
+
+def proving_log_odds(distance: float) -> float:
+    """A codec that is far out of bits can wreck one part of a frame and spare the rest, so there it takes more."""
+    return PROVING_LOG_ODDS + _WEAR_LOG_ODDS * math.log(max(distance / _WORN_DISTANCE, 1))
 
 
 class Suspect(NamedTuple):

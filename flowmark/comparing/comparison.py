@@ -7,7 +7,15 @@ from itertools import islice, pairwise
 import numpy as np
 
 from flowmark.comparing.alignment import outline_distance
-from flowmark.comparing.changes import PROVING_LOG_ODDS, Change, Suspect, box_around, find_suspects, link_suspects
+from flowmark.comparing.changes import (
+    PROVING_LOG_ODDS,
+    Change,
+    Suspect,
+    box_around,
+    find_suspects,
+    link_suspects,
+    proving_log_odds,
+)
 from flowmark.comparing.differences import Difference, Differencer
 from flowmark.comparing.following import DISTANCE_FLOOR, FAR_DISTANCE, LOST_DISTANCE, Follower, Match
 from flowmark.comparing.library import Library
@@ -186,7 +194,7 @@ class _Walk:
         changes = []
         for trail in link_suspects(each for position in sorted(self._suspects) for each in self._suspects[position]):
             change = trail.change()
-            if trail.log_odds >= PROVING_LOG_ODDS:
+            if trail.log_odds >= proving_log_odds(float(records["distances"][change.clearest, 0])):
                 changes.append(_located(change, order.indices, records["placement"], seconds))
             elif trail.log_odds >= _DOUBTFUL_LOG_ODDS:
                 is_checked[change.start : change.end] = False

@@ -5,8 +5,9 @@ counts frames or, where the frame rate may have been converted, seconds.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,14 @@ _LEANING = 0.02
 _CONTRADICTION, _WORST = 4.0, 3.5
 _INDEX_WORTH = 1.6
 """Less than the two edits that would move one frame, and for two frames more than the three that swap them."""
-_JUMP_LEANING = 0.01
-_STEADY_RATIO, _SAME_RATE = 1.6, 2e-4
+_JUMP_LEANING, _PADDING_PRICE = 0.01, 0.45
+LONGEST_PADDING = 30
+"""Where the sound starts sooner or ends later, a transcoder holds the first or last picture: for this many frames."""
+_EVEN_RATIO, _GAPLESS_RATIO = 1.2, 1.6
+"""Of the longest time between frames to the shortest. Pulldown and a GIF's coarse clock lie between the two."""
+_SAME_RATE = 2e-4
+CONVERTER_WANDER, _SETTLING_FRAMES = 2.0, 5
+"""In frames of the copy: how far FFmpeg's rate converter strays at first, and throughout with uneven input."""
 _COARSEST_TICK = 0.01
 _LONGEST_HOLD = 600
 
@@ -34,6 +41,17 @@ class Ordering:
     offsets: np.ndarray
     """From the copy's clock to the original's, in the original's frames."""
     by_time: bool
+
+
+@dataclass(frozen=True)
+class _Clock:
+    offsets_of: Callable[[int, int], range]
+    """Those under which the copy's frame at a position would show a frame of the original."""
+    pace: float
+    """How many of the original's frames one of the copy's takes up."""
+    last_offset: int
+    """That at which both end together."""
+    slack: int
 
 
 class _Path(NamedTuple):
@@ -52,32 +70,29 @@ def find_order(
     original_seconds: np.ndarray,
 ) -> Ordering:
     """`numbers` and `distances` [frames, N] are each frame's candidates, UNKNOWN for none; `claimed` its read index."""
-    costs = _costs(numbers, distances, claimed)
+    cheapest = partial(_cheapest, numbers, _costs(numbers, distances, claimed), is_foreign, len(original_seconds))
+    by_count = _Clock(lambda at, n: range(n - at, n - at + 1), 1, len(original_seconds) - len(seconds), 0)
+    cost, indices, offsets = cheapest(by_count)
+    if cost >= 1 and _may_be_converted(seconds, original_seconds):
+        time_cost, timed, time_offsets = cheapest(_time_clock(seconds, original_seconds))
+        if time_cost < cost - 0.5:
+            return Ordering(timed, time_offsets, by_time=True)
+    return Ordering(indices, offsets, by_time=False)
 
-    def by_count(position: int, number: int) -> Iterable[int]:
-        return (number - position,)
 
-    cost, indices, offsets = _cheapest(
-        numbers, costs, is_foreign, by_count, range(0, 1), len(original_seconds) - len(seconds), 0
-    )
-    if not cost >= 1 or not _may_be_converted(seconds, original_seconds):
-        return Ordering(indices, offsets, by_time=False)
+def _time_clock(seconds: np.ndarray, original_seconds: np.ndarray) -> _Clock:
     period = frame_period(original_seconds)
     starts, shown = original_seconds / period, seconds / period
     ends = np.append(starts[1:], starts[-1] + 1)
+    pace, is_uneven = frame_period(seconds) / period, not _is_steady(original_seconds, _EVEN_RATIO)
 
-    def by_time(position: int, number: int) -> Iterable[int]:
-        first = math.floor(starts[number] - shown[position] - 0.01)
-        return range(first, min(math.ceil(ends[number] - shown[position] - 0.99), first + _LONGEST_HOLD) + 1)
+    def offsets_of(position: int, number: int) -> range:
+        wander = CONVERTER_WANDER * pace * (is_uneven or position < _SETTLING_FRAMES)
+        first = math.floor(starts[number] - shown[position] - wander - 0.01)
+        last = math.ceil(ends[number] - shown[position] + wander - 0.99)
+        return range(first, min(last, first + _LONGEST_HOLD) + 1)
 
-    slack = math.ceil(max(frame_period(seconds) / period, 1))
-    last = round(starts[-1] - shown[-1])
-    time_cost, timed, time_offsets = _cheapest(
-        numbers, costs, is_foreign * frame_period(seconds) / period, by_time, range(-slack, slack + 1), last, slack + 1
-    )
-    if time_cost < cost - 0.5:
-        return Ordering(timed, time_offsets, by_time=True)
-    return Ordering(indices, offsets, by_time=False)
+    return _Clock(offsets_of, pace, round(starts[-1] - shown[-1]), math.ceil(max(CONVERTER_WANDER * pace, 2)))
 
 
 def frame_period(seconds: np.ndarray) -> float:
@@ -86,19 +101,19 @@ def frame_period(seconds: np.ndarray) -> float:
     if not len(steps):
         return 0.0
     usual = np.sort(steps)[len(steps) // 2]
-    return float(steps[np.abs(steps - usual) <= 0.3 * usual].mean())
+    return float(steps[np.abs(steps - usual) <= 0.55 * usual].mean())
 
 
-def _is_steady(seconds: np.ndarray) -> bool:
+def _is_steady(seconds: np.ndarray, ratio: float) -> bool:
     steps = np.diff(seconds)
-    return len(steps) > 0 and bool(0 < steps.max() < _STEADY_RATIO * steps.min())
+    return len(steps) > 0 and bool(0 < steps.max() < ratio * steps.min())
 
 
 def _may_be_converted(seconds: np.ndarray, original_seconds: np.ndarray) -> bool:
     """Frames that were removed, with the others left at their times, are no change of rate."""
-    if not _is_steady(seconds) or len(original_seconds) < 2:
+    if not _is_steady(seconds, _GAPLESS_RATIO) or len(original_seconds) < 2:
         return False
-    return not _is_steady(original_seconds) or changed_rates(original_seconds, seconds) is not None
+    return not _is_steady(original_seconds, _EVEN_RATIO) or changed_rates(original_seconds, seconds) is not None
 
 
 def changed_rates(original_seconds: np.ndarray, seconds: np.ndarray) -> tuple[float, float] | None:
@@ -123,24 +138,25 @@ def _price(jump: int) -> float:
 
 
 def _cheapest(
-    numbers: np.ndarray,
-    costs: np.ndarray,
-    added: np.ndarray,
-    offsets_of: Callable[[int, int], Iterable[int]],
-    first_offsets: range,
-    last_offset: int,
-    slack: int,
+    numbers: np.ndarray, costs: np.ndarray, is_foreign: np.ndarray, original_frames: int, clock: _Clock
 ) -> tuple[float, np.ndarray, np.ndarray]:
-    """By Viterbi's algorithm. A trimmed start or end is an edit like any other.
+    """By Viterbi's algorithm. A trimmed start or end is an edit like any other; other footage costs nothing."""
 
-    `added` is how much of the original's time each frame of other footage takes up, which is skipped for nothing.
-    """
+    def offsets_of(position: int, number: int) -> range:
+        shown = clock.offsets_of(position, number)
+        before, after = (LONGEST_PADDING * (number == end) for end in (0, original_frames - 1))
+        return range(shown.start - before, shown.stop + after)
 
     def choices(position: int) -> dict[int, tuple[float, int]]:
         ranked = sorted(zip(costs[position].tolist(), numbers[position].tolist(), strict=True), reverse=True)
         return {offset: (cost, n) for cost, n in ranked if n != UNKNOWN for offset in offsets_of(position, n)}
 
-    paths = {offset: _Path(0, offset, 0, None) for offset in first_offsets}
+    def price_at_an_end(overhang: int) -> float:
+        """Of frames of the original that are left over, or if negative, of padding."""
+        return 0 if abs(overhang) <= clock.slack else _PADDING_PRICE if overhang < 0 else _price(overhang)
+
+    added = is_foreign * clock.pace
+    paths = {o: _Path(price_at_an_end(o), o, 0, None) for o in range(-LONGEST_PADDING, clock.slack + 1)}
     matched = np.flatnonzero((numbers != UNKNOWN).any(1)).tolist()
     previous = -1
     for position in matched:
@@ -156,9 +172,8 @@ def _cheapest(
                 path = _Path(price, offset, position, leader)
             extended[offset] = path._replace(cost=path.cost + cost)
         paths, previous = extended, position
-    last_offset += round(added[previous + 1 :].sum())
-    trims = ((abs(path.offset - last_offset), path) for path in paths.values())
-    total, _, last = min((path.cost + (trim > slack) * _price(trim), path.offset, path) for trim, path in trims)
+    ending = clock.last_offset + round(added[previous + 1 :].sum())
+    total, _, last = min((p.cost + price_at_an_end(ending - p.offset), p.offset, p) for p in paths.values())
     indices, offsets = np.full(len(numbers), UNKNOWN), np.zeros(len(numbers), int)
     step: _Path | None = last
     end = len(numbers)

@@ -31,14 +31,14 @@ class Original(Protocol):
     def keyframe_pictures(self) -> Iterator[tuple[int, Picture]]: ...
 
 
-def open_original(path: Path, on_frame: Callable[[], object] | None = None) -> Original:
-    """Its first video track. `on_frame` is called for each frame decoded."""
+def open_original(path: Path, on_frame: Callable[[], object] | None = None, track: int | None = None) -> Original:
+    """By default its first video track. `on_frame` is called for each frame decoded."""
     source = Source.of(path)
     if not picture_format(source):
-        indexed = IndexedOriginal(source, video_tracks(path)[0], on_frame)
+        indexed = IndexedOriginal(source, video_tracks(path)[0] if track is None else track, on_frame)
         if indexed.is_trustworthy():
             return indexed
-    return SequentialOriginal(lambda: announced(read_pictures(path), on_frame))
+    return SequentialOriginal(lambda: announced(read_pictures(path, track), on_frame))
 
 
 def announced(pictures: Iterable[Picture], on_frame: Callable[[], object] | None) -> Iterator[Picture]:

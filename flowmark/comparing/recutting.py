@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from flowmark.comparing.comparison import Comparison
-from flowmark.comparing.ordering import frame_period
+from flowmark.comparing.ordering import CONVERTER_WANDER, LONGEST_PADDING, frame_period
 from flowmark.timeline.anchors import UNKNOWN
 from flowmark.timeline.chips import FrameNotes
 from flowmark.timeline.edits import Edit, name_edits
@@ -22,7 +22,16 @@ def judge_order(comparison: Comparison, notes: FrameNotes, splices: Sequence[Edi
         edits = name_edits(indices, notes, len(comparison.original_seconds), comparison.is_foreign)
     else:
         edits = _edits_at_another_rate(comparison, comparison.offsets, indices != UNKNOWN, notes)
+    for padding in [edit for edit in edits if _is_padding(edit, comparison)]:
+        edits.remove(padding)
+        indices[padding.start : padding.end] = comparison.indices[padding.start : padding.end]
     return timeline_of(indices, edits, splices)
+
+
+def _is_padding(edit: Edit, comparison: Comparison) -> bool:
+    last = len(comparison.original_seconds) - 1
+    is_held = (comparison.indices[: edit.end] == 0).all() or (comparison.indices[edit.start :] == last).all()
+    return bool(is_held and 0 < edit.added <= LONGEST_PADDING and not edit.removed)
 
 
 def _made_up(indices: np.ndarray, is_blend: np.ndarray) -> np.ndarray:
@@ -36,12 +45,12 @@ def _edits_at_another_rate(
 ) -> list[Edit]:
     """Named against the original as it would be at the copy's rate, and then counted in its own frames again."""
     ratio = frame_period(comparison.seconds) / frame_period(comparison.original_seconds)
-    slack = max(1 / ratio, 1) + 1
+    slack = max(1 / ratio, CONVERTER_WANDER) + 1
     converted = np.arange(len(offsets)) + np.rint(offsets / ratio).astype(int)
-    if abs(converted[0]) <= slack:
+    if converted[0] <= slack:
         converted -= converted[0]
     length = round(comparison.original_seconds[-1] / frame_period(comparison.seconds)) + 1
-    length = int(converted[-1]) + 1 if abs(converted[-1] + 1 - length) <= slack + 1 else length
+    length = int(converted[-1]) + 1 if length - converted[-1] <= slack + 2 else length
     edits = name_edits(np.where(is_placed, converted.clip(0), UNKNOWN), notes, length, comparison.is_foreign)
     return [
         replace(e, removed=round(e.removed * ratio), source_start=e.source_start and round(e.source_start * ratio))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -22,6 +22,8 @@ class Reference:
     """The original, or the recorded output."""
     uri: str
     sha256: str
+    track: int | None = field(default=None, compare=False)
+    """The video track, if not the first."""
 
 
 class References:
@@ -30,7 +32,7 @@ class References:
     def __init__(self, named: FileName | None, files: ExitStack, on_frame: Callable[[], object] | None) -> None:
         self._files, self._on_frame = files, on_frame
         self._paths: dict[Reference, Path | None] = {}
-        self._originals: dict[Reference, Original] = {}
+        self._originals: dict[tuple[Reference, int | None], Original] = {}
         self.notes: list[str] = []
         self._named = None
         if named is not None:
@@ -43,7 +45,7 @@ class References:
         if self._named:
             if rows and not any(self._named.sha256 in (row.source_sha256, row.output_sha256) for row in rows):
                 self.notes.append(f"The original given is not the file recorded for this ID, {rows[0].source}.")
-            yield self._named
+            yield from self._each_track(self._named)
             return
         for source in dict.fromkeys(row.source_sha256 for row in rows):
             same = [row for row in rows if row.source_sha256 == source]
@@ -51,15 +53,19 @@ class References:
             choices += [
                 Reference(RECORDED_OUTPUT, row.output_uri or row.output, str(row.output_sha256)) for row in same
             ]
-            yield next(filter(self._is_as_recorded, choices), None)
+            found = next(filter(self._is_as_recorded, choices), None)
+            yield from self._each_track(found) if found else [None]
 
     def path(self, reference: Reference) -> Path:
         return cast(Path, self._paths[reference])
 
     def original(self, reference: Reference) -> Original:
-        if reference not in self._originals:
-            self._originals[reference] = open_original(self.path(reference), self._on_frame)
-        return self._originals[reference]
+        if (name := (reference, reference.track)) not in self._originals:
+            self._originals[name] = open_original(self.path(reference), self._on_frame, reference.track)
+        return self._originals[name]
+
+    def _each_track(self, reference: Reference) -> list[Reference]:
+        return [reference, *(replace(reference, track=track) for track in video_tracks(self.path(reference))[1:])]
 
     def _is_as_recorded(self, reference: Reference) -> bool:
         if reference not in self._paths:

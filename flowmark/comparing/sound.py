@@ -73,7 +73,8 @@ def compare_sound(
     own, others = sound_tracks(copy), sound_tracks(original)
     if not own:
         return "removed" if others else None, []
-    passages = [passage for passage in passages if passage.end - passage.start > _SHORTEST_SECONDS]
+    shortest = _SHORTEST_SECONDS if len(passages) > 1 else _BLOCK / RATE
+    passages = [passage for passage in passages if passage.end - passage.start >= shortest]
     if not passages:
         return "unchecked", []
     # Sound may go on after the last picture.
@@ -152,7 +153,8 @@ def _changes(copy: _Track, original: _Track, passages: Sequence[Passage]) -> lis
     changes: list[SoundChange] = []
     reach = round(_SEARCH_SECONDS * RATE)
     for passage in passages:
-        start, end = passage.start + _EDGE_SECONDS, passage.end - _EDGE_SECONDS
+        margin = min(_EDGE_SECONDS, (passage.end - passage.start - _BLOCK / RATE) / 2)
+        start, end = passage.start + margin, passage.end - margin
         edges = np.linspace(start, end, 2 + max(int((end - start) / _PASSAGE_SECONDS - 0.5), 0)).tolist()
         for begin, stop in pairwise(edges):
             count = round((stop - begin) * RATE)
@@ -189,10 +191,10 @@ def _passage_changes(own: np.ndarray, theirs: np.ndarray) -> Iterator[SoundChang
 
 
 def _likeness(own: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """The correlation at each delay, of either sign, with hum and rumble held down."""
+    """The correlation at each delay, whatever its phase, with hum and rumble held down."""
     own, theirs = (np.diff(each.astype(float), prepend=each[0]) for each in (own, theirs))
     size, delays = 1 << len(theirs).bit_length(), len(theirs) - len(own) + 1
-    products = np.fft.irfft(np.fft.rfft(theirs, size) * np.fft.rfft(own, size).conj())[:delays]
+    products = 2 * np.fft.ifft(np.fft.rfft(theirs, size) * np.fft.rfft(own, size).conj(), size)[:delays]
     energies = np.concatenate([[0], np.cumsum(theirs * theirs)])
     floor = 1e-3 * _SILENCE * len(own)
     return np.abs(products) / np.sqrt((own @ own + floor) * (energies[len(own) :] - energies[:delays] + floor))
@@ -214,10 +216,13 @@ def _block_kinds(own: np.ndarray, theirs: np.ndarray, *, is_related: bool) -> li
     ours, old = ours.real, old.real
     loudness, old_loudness = ours.sum(1), old.sum(1)
     kept_share = np.abs(shared).sum(1) / np.sqrt(loudness * old_loudness + 1e-24)
-    alike = (kept_share > 0.7) & (old_loudness > _SILENCE / 10)
+    alike = (kept_share > 0.7) & (old_loudness > _SILENCE / 100)
     gain = float(np.median(loudness[alike] / old_loudness[alike])) if alike.any() else 1.0
     gain = min(max(gain, 1 / _MOST_GAIN), _MOST_GAIN)
-    old, old_loudness, silence = gain * old, gain * old_loudness, _SILENCE * max(gain, 1)
+    old, old_loudness = gain * old, gain * old_loudness
+    # Where a codec is seen to keep a faint sound, it has no excuse to drop part of it.
+    faintest = float(np.clip(np.median(old_loudness) / 30, _SILENCE / 100, _SILENCE)) if is_related else _SILENCE
+    silence = faintest * max(gain, 1)
     masked = silence / 3 + 0.01 * np.maximum(loudness, old_loudness)[:, None]
     decibels = np.sqrt(np.square(10 * np.log10((ours + masked) / (old + masked))).mean(1))
     is_audible = np.maximum(loudness, old_loudness) > 4 * silence

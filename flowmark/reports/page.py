@@ -52,14 +52,14 @@ class _Finding:
 
 def report_page(result: Verification, video: FileName, *, with_original: bool = True) -> str:
     """With pictures from `video` and from what it was compared with."""
-    reference = result.compared_with.uri if result.compared_with and not result.is_identical else None
+    reference = None if result.is_identical else result.compared_with
     found = list(_findings(result, with_original and reference is not None))
     found[MAX_PICTURED:] = [replace(finding, figures=()) for finding in found[MAX_PICTURED:]]
     figures = [figure for finding in found for figure in finding.figures]
     with ExitStack() as files:
         jpegs = dict(_copy_jpegs(files.enter_context(fetched(video)), {f.frame for f in figures if not f.of_original}))
         if reference and (wanted := {figure.frame for figure in figures if figure.of_original}):
-            jpegs |= _original_jpegs(files.enter_context(fetched(reference)), wanted)
+            jpegs |= _original_jpegs(files.enter_context(fetched(reference.uri)), reference.track, wanted)
     name = printable(Location.parse(video).name)
     return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
         name=escape(name),
@@ -148,8 +148,8 @@ def _copy_jpegs(video: Path, wanted: set[int]) -> Iterator[tuple[tuple[bool, int
                 yield (False, frame), _jpeg(picture)
 
 
-def _original_jpegs(path: Path, wanted: Iterable[int]) -> dict[tuple[bool, int], str]:
-    original = open_original(path)
+def _original_jpegs(path: Path, track: int | None, wanted: Iterable[int]) -> dict[tuple[bool, int], str]:
+    original = open_original(path, track=track)
     return {(True, frame): _jpeg(next(original.pictures(frame))[1]) for frame in wanted}
 
 

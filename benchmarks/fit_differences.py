@@ -3,7 +3,7 @@
     python benchmarks/fit_differences.py CLIPS WORK
 
 WORK keeps the copies and their features, so a rerun only fits. The last lines give the odds that untouched
-copies and edits reached, from which `PROVING_LOG_ODDS` is chosen. For that, `--hold-out` keeps a fifth of the sources out.
+copies and edits reached, from which `PROVING_LOG_ODDS` is chosen. `--hold-out` keeps a fifth of the sources out.
 """
 
 import argparse

@@ -113,7 +113,12 @@ def compare_speed(args: argparse.Namespace, output: Path) -> None:
         report(clip, "`flowmark detect`", *run_flowmark(args.model, "detect", output), ("transcode", transcode))
         decode = run_script("baselines.py", "decode", output)
         report(clip, "decode", decode)
-        report(clip, "`flowmark verify`", *run_flowmark(args.model, "verify", output), ("decode", decode))
+        alone = run_flowmark(args.model, "verify", output, "--no-ledger")
+        report(clip, "`flowmark verify --no-ledger`", *alone, ("decode", decode))
+        other = run_script("baselines.py", "decode", path)
+        both = Cost(decode.cpu_seconds + other.cpu_seconds, decode.wall_seconds + other.wall_seconds)
+        compared = run_flowmark(args.model, "verify", output, "--original", path)
+        report(clip, "`flowmark verify --original`", *compared, ("decoding both", both))
         if args.api:
             timed = run_script("warm.py", path, output, preset, *[args.model] if args.model else [])
             warm = {name: Cost(*seconds) for name, seconds in json.loads(timed.output).items()}
@@ -133,7 +138,8 @@ def compare_memory(args: argparse.Namespace, output: Path) -> None:
         commands = {
             "embed": (clip.make(args.source), output, "--preset", preset, "--overwrite"),
             "detect --scan-all": (output,),
-            "verify": (output,),
+            "verify --no-ledger": (output,),
+            "verify --original": (clip.make(args.source), output),
         }
         for work, arguments in commands.items():
             command, *flags = work.split()
@@ -164,6 +170,7 @@ def main() -> None:
         parser.error("--ffmpeg needs the ffmpeg command on PATH")
     os.environ["FLOWMARK_KEY"] = "be" * 32  # Runs repeat, and the user's own key is neither read nor made.
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FLOWMARK_LEDGER"] = scratch
         (compare_memory if args.memory else compare_speed)(args, Path(scratch) / "output.mp4")
 
 

@@ -19,7 +19,7 @@ def measure(clip: str, output: str, preset: str, model_folder: str | None = None
         "embed": lambda: embed(clip, output, encoding=Encoding(preset=preset), overwrite=True, model=model),
         "detect": lambda: detect(output, model=model),
         "decode": lambda: decode(output),
-        "verify": lambda: verify(output, model=model),
+        "verify": lambda: verify(output, model=model, ledger=False),
     }
     seconds = {}
     for name, call in calls.items():

@@ -1,6 +1,6 @@
 # Two images. `cpu` has no torch, and runs archives and the service. `train` has all, with CUDA from torch's wheels.
-#   docker build -f infra/Dockerfile --build-arg COMMIT=$(git rev-parse HEAD) --target cpu -t flowmark-cpu:0.1.0 .
-#   docker build -f infra/Dockerfile --build-arg COMMIT=$(git rev-parse HEAD) --target train -t flowmark:0.1.0 .
+#   docker build -f infra/Dockerfile --build-arg COMMIT=$(git rev-parse HEAD) --target cpu -t flowmark-cpu:0.2.0 .
+#   docker build -f infra/Dockerfile --build-arg COMMIT=$(git rev-parse HEAD) --target train -t flowmark:0.2.0 .
 FROM python:3.11-slim-bookworm AS cpu-libraries
 
 # KubeRay's probes call wget, and Ray calls ps.

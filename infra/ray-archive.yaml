@@ -16,7 +16,7 @@ spec:
         restartPolicy: Never
         containers:
           - name: head
-            image: &image flowmark-cpu:0.1.0
+            image: &image flowmark-cpu:0.2.0
             envFrom: &settings
               - configMapRef: {name: flowmark}
               - secretRef: {name: flowmark}

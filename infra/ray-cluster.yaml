@@ -18,7 +18,7 @@ spec:
         restartPolicy: Never
         containers:
           - name: head
-            image: &image flowmark:0.1.0
+            image: &image flowmark:0.2.0
             envFrom: &settings
               - configMapRef: {name: flowmark}
               - secretRef: {name: flowmark}

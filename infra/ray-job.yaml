@@ -14,7 +14,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: flowmark-cpu:0.1.0
+          image: flowmark-cpu:0.2.0
           env:
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from flowmark.comparing.views import CELLS, CORNERS, SKETCH, WHOLE, CopyFrame, View, placed, shrunk, to_pixels
+from flowmark.comparing.views import CELLS, CORNERS, SKETCH, WHOLE, CopyFrame, GridView, placed, shrunk, to_pixels
 from flowmark.media.picture import Picture
 
 _BLANK_ENERGY = 4e-3
@@ -22,7 +22,7 @@ _MIRROR = np.diag([-1.0, 1, 1])
 _QUARTER_TURN = np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]])
 
 
-def distances(copy: View, originals: Sequence[View], *, shaken: bool = False) -> np.ndarray:
+def distances(copy: GridView, originals: Sequence[GridView], *, shaken: bool = False) -> np.ndarray:
     """One less the correlation of the sketches: 0 for the same picture, and about 1 for another.
 
     If `shaken`, it is what would remain after the best small change of placement.
@@ -42,14 +42,14 @@ def distances(copy: View, originals: Sequence[View], *, shaken: bool = False) ->
     return np.maximum(found, 0)
 
 
-def outline_distance(copy: View, original: View) -> float:
+def outline_distance(copy: GridView, original: GridView) -> float:
     """As `distances`, of the largest shapes alone, which no codec removes."""
     shown = 1 if copy.shown is None else shrunk(copy.shown, CELLS).ravel()
     own, other, blank = copy.thumbnail() * shown, original.thumbnail() * shown, _BLANK_ENERGY * CELLS**2
     return float(1 - (own @ other + blank) / np.sqrt((own @ own + blank) * (other @ other + blank)))
 
 
-def shares_a_part(copy: View, original: View) -> bool:
+def shares_a_part(copy: GridView, original: GridView) -> bool:
     """Whether a fair share of the original's detail is in its place, whatever covers the rest."""
     a, b = (view.sketch * (1 if copy.shown is None else copy.shown) for view in (copy, original))
     own, other, both = (shrunk(product, CELLS // 2) for product in (a * a, b * b, a * b))
@@ -58,7 +58,7 @@ def shares_a_part(copy: View, original: View) -> bool:
     return bool(kept.sum() >= max(_KEPT_SHARE * textured.sum(), _LEAST_TEXTURED_CELLS))
 
 
-def refined(frame: CopyFrame, placement: np.ndarray, view: View, original: View) -> tuple[np.ndarray, View]:
+def refined(frame: CopyFrame, placement: np.ndarray, view: GridView, original: GridView) -> tuple[np.ndarray, GridView]:
     """By Gauss-Newton steps that give little weight to places where the pictures differ anyway."""
     for _ in range(_MOST_STEPS):
         shown = 1 if view.shown is None else view.shown
@@ -91,7 +91,7 @@ def is_plausible(placement: np.ndarray) -> bool:
     return bool(smallest > 0.08 and largest < 12)
 
 
-def _motions(view: View) -> np.ndarray:
+def _motions(view: GridView) -> np.ndarray:
     """[8, samples]: how the sketch changes with each free number of a placement."""
     across, down = (cv2.Sobel(view.sketch, -1, *order, ksize=1, scale=0.5).ravel() for order in ((1, 0), (0, 1)))
     radial = -(across * _ACROSS + down * _DOWN)

@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from flowmark.comparing.views import CELLS, COARSE, View, shrunk
+from flowmark.comparing.views import CELLS, COARSE, GridView, shrunk
 
 WEIGHTS = Path(__file__).with_name("differences.npz")
 FEATURES = 82
@@ -62,7 +62,7 @@ class Differencer:
         self._grading: np.ndarray | None = None
         self._recent_motion = np.zeros((CELLS, CELLS), np.float32)
 
-    def between(self, copy: View, original: View, neighbours: list[View]) -> Difference:
+    def between(self, copy: GridView, original: GridView, neighbours: list[GridView]) -> Difference:
         """`neighbours` are the frames beside `original`."""
         shown = np.ones((COARSE, COARSE), np.float32) if copy.shown is None else shrunk(copy.shown, COARSE)
         cells = shrunk(shown, CELLS) > _CELL_SHOWN

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowmark.comparing.alignment import Landmarks, distances, refined, shares_a_part, usual_placements
 from flowmark.comparing.library import Library
-from flowmark.comparing.views import WHOLE, Bars, CopyFrame, View
+from flowmark.comparing.views import WHOLE, Bars, CopyFrame, GridView
 from flowmark.format.frame_index import INDEX_PERIOD
 from flowmark.media.picture import Picture
 
@@ -34,7 +34,7 @@ class Match:
     """A copy's frame under one placement, against some of the original's."""
 
     placement: np.ndarray
-    view: View
+    view: GridView
     numbers: np.ndarray
     distances: np.ndarray
     expected: tuple[int, ...] = ()
@@ -237,7 +237,7 @@ class Follower:
             match, numbers=np.append(match.numbers, missing), distances=np.append(match.distances, more.distances)
         )
 
-    def _match(self, view: View, placement: np.ndarray, numbers: np.ndarray, *, shaken: bool = False) -> Match:
+    def _match(self, view: GridView, placement: np.ndarray, numbers: np.ndarray, *, shaken: bool = False) -> Match:
         numbers = np.sort(numbers)
         return Match(placement, view, numbers, distances(view, self._library.views(numbers.tolist()), shaken=shaken))
 

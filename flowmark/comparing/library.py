@@ -8,7 +8,7 @@ import numpy as np
 
 from flowmark.comparing.alignment import Landmarks
 from flowmark.comparing.original import Original
-from flowmark.comparing.views import CELLS, View, shrunk
+from flowmark.comparing.views import CELLS, GridView, shrunk
 from flowmark.errors import FlowMarkError
 from flowmark.media.picture import Picture
 
@@ -22,7 +22,7 @@ _LANDMARK_SIDE, _LANDMARK_FRAMES, _LANDMARK_SPACING = 560, 10, 30
 class Library:
     def __init__(self, original: Original) -> None:
         self.original, self.frames = original, len(original.seconds)
-        self._views: OrderedDict[int, View] = OrderedDict()
+        self._views: OrderedDict[int, GridView] = OrderedDict()
         self._pictures: OrderedDict[int, Picture] = OrderedDict()
         self._reading: Iterator[tuple[int, Picture]] | None = None
         self._next = 0
@@ -31,11 +31,11 @@ class Library:
         self.landmarks = lru_cache(2 * _LANDMARK_FRAMES)(self._landmarks)
         self._thumbnails = lru_cache(_SPANS_KEPT)(self._span_thumbnails)
 
-    def views(self, numbers: Iterable[int]) -> list[View]:
+    def views(self, numbers: Iterable[int]) -> list[GridView]:
         """Of rising numbers."""
         return [self.view(number) for number in numbers]
 
-    def view(self, number: int) -> View:
+    def view(self, number: int) -> GridView:
         if number not in self._views:
             self._read_up_to(number)
         self._views.move_to_end(number)
@@ -48,7 +48,7 @@ class Library:
         """For its size and shape."""
         return next(iter(self._pictures.values()))
 
-    def lookalikes(self, copy: View) -> Iterator[int]:
+    def lookalikes(self, copy: GridView) -> Iterator[int]:
         """The frame most like `copy` in a short original, or in each of the likeliest spans of a long one."""
         if self.is_searched_whole:
             yield int(_likeness(self._thumbnails(0, self.frames), copy).argmax())
@@ -84,7 +84,7 @@ class Library:
             self._next = number + 1
             if number >= wanted - _LONGEST_SKIP:
                 # A packet that gave no frame leaves a number out; the next frame stands in for it.
-                _remember(self._views, min(number, wanted), View(picture.grid()), _VIEWS_KEPT)
+                _remember(self._views, min(number, wanted), GridView(picture.grid()), _VIEWS_KEPT)
                 _remember(self._pictures, number, picture, _PICTURES_KEPT)
             if number >= wanted:
                 return
@@ -92,7 +92,7 @@ class Library:
 
     def _span_thumbnails(self, start: int, end: int) -> np.ndarray:
         numbered = zip(range(start, end), self.original.pictures(start), strict=False)
-        return np.stack([View(picture.grid()).thumbnail() for _, (_, picture) in numbered])
+        return np.stack([GridView(picture.grid()).thumbnail() for _, (_, picture) in numbered])
 
     @cached_property
     def _keyframe_thumbnails(self) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +101,7 @@ class Library:
         for number, picture in self.original.keyframe_pictures():
             if number >= due:
                 numbers.append(number)
-                thumbnails.append(View(picture.grid()).thumbnail().astype(np.float16))
+                thumbnails.append(GridView(picture.grid()).thumbnail().astype(np.float16))
                 due = number + _LONGEST_SKIP // 2
         return np.array(numbers), np.stack(thumbnails)
 
@@ -112,6 +112,6 @@ def _remember(cache: OrderedDict, number: int, value: object, size: int) -> None
         cache.popitem(last=False)
 
 
-def _likeness(thumbnails: np.ndarray, copy: View) -> np.ndarray:
+def _likeness(thumbnails: np.ndarray, copy: GridView) -> np.ndarray:
     shown = np.ones(CELLS**2, np.float32) if copy.shown is None else shrunk(copy.shown, CELLS).ravel()
     return thumbnails @ (copy.thumbnail() * shown) / np.sqrt(np.square(thumbnails) @ shown + 1e-3)

@@ -34,7 +34,7 @@ def shrunk(values: np.ndarray, side: int) -> np.ndarray:
     return cv2.resize(values, (side, side), interpolation=cv2.INTER_AREA)
 
 
-class View:
+class GridView:
     """`shown` is 1 where the picture has content, at the sketch's size; None stands for everywhere."""
 
     def __init__(self, grid: np.ndarray, shown: np.ndarray | None = None) -> None:
@@ -92,10 +92,10 @@ class CopyFrame:
         self.picture, self._bars = picture, bars
         self._grids: dict[int, np.ndarray] = {}
 
-    def view(self, placement: np.ndarray) -> View:
+    def view(self, placement: np.ndarray) -> GridView:
         if np.array_equal(placement, WHOLE):
             grid = self._grid(GRID)
-            return View(grid, self._shown(placement) if self._bars.across or self._bars.down else None)
+            return GridView(grid, self._shown(placement) if self._bars.across or self._bars.down else None)
         # Squeezed about as much as the original was, the two keep the same detail.
         spans = np.linalg.norm(placement[:2, :2] / placement[2, 2], axis=1)
         side = int(np.clip(_SIDE_STEP * round(GRID / spans.min() / _SIDE_STEP), _SIDE_STEP, _LARGEST_SIDE))
@@ -108,7 +108,7 @@ class CopyFrame:
             cv2.warpPerspective(plane, matrix, (GRID, GRID), None, kind | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE)
             for plane, kind in zip(grid, (cv2.INTER_CUBIC, cv2.INTER_LINEAR, cv2.INTER_LINEAR), strict=True)
         ]
-        return View(np.stack(planes), self._shown(placement))
+        return GridView(np.stack(planes), self._shown(placement))
 
     def _grid(self, side: int) -> np.ndarray:
         if side not in self._grids:

@@ -44,7 +44,7 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.prefixes = Prefixes.of(settings)
-    app.state.batches = batches.Batches(settings) if settings.allow else None
+    app.state.batches = batches.BatchStore(settings) if settings.allow else None
     metrics = Metrics(replica)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these itself, before the gate.
         app.add_exception_handler(kind, handle)

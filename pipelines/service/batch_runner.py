@@ -10,7 +10,7 @@ from flowmark.ledger.rows import storable
 from flowmark.model.runtime import Model
 from pipelines.archive.pool import Pool
 from pipelines.archive.run import Marking, StoppedError, archive
-from pipelines.service.batches import Batch, Batches, results
+from pipelines.service.batches import BatchRecord, BatchStore, results
 from pipelines.service.errors import log
 from pipelines.service.ledgers import ServiceLedgers
 from pipelines.service.models import Models, ServedModel, is_registered
@@ -26,7 +26,7 @@ class BatchRunner:
         device = "cpu" if settings.gpus else "auto"  # A batch would wait for ever for GPUs that replicas hold.
         replicas_cpus = (settings.max_replicas or settings.min_replicas) * settings.workers
         self._pool = Pool(settings.batch_workers, 1, device, settings.stall_seconds, spare_cpus=replicas_cpus)
-        self._batches, self._models = Batches(settings), Models(scratch)
+        self._batches, self._models = BatchStore(settings), Models(scratch)
 
     def run_until(self, stopped: threading.Event) -> None:
         while not stopped.is_set():
@@ -58,7 +58,7 @@ class BatchRunner:
         self._batches.dequeue(batch_id)
         return True
 
-    def _run(self, batch: Batch) -> None:
+    def _run(self, batch: BatchRecord) -> None:
         try:
             model = self._models.fetch(batch.model if is_registered(batch.model) else self._settings.model)
         except Exception as error:  # MLflow may be back later.
@@ -79,7 +79,7 @@ class BatchRunner:
             )
         batch.results = results(batch)
 
-    def _mark(self, batch: Batch, model: ServedModel) -> None:
+    def _mark(self, batch: BatchRecord, model: ServedModel) -> None:
         request, central = batch.request, ServiceLedgers(self._settings).central
         destination, files = self._batches.checked(request)  # Again, since links may have changed.
         batch.status, batch.model, batch.error = "running", model.name, None

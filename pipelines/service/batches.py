@@ -28,7 +28,7 @@ MAX_UNFINISHED = 100
 _ID = re.compile("[0-9a-f]{32}")
 
 
-class Batch(BaseModel):
+class BatchRecord(BaseModel):
     """The stored record. After it is submitted, only the runner changes it."""
 
     format: Literal[1, 2] = 2
@@ -44,12 +44,12 @@ class Batch(BaseModel):
     """Kept once the batch has ended, since later batches may add to the same ledger."""
 
 
-class Batches:
+class BatchStore:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._prefixes = settings, Prefixes.of(settings)
         self._queue = self._prefixes.records / "queue"
 
-    def submit(self, request: BatchRequest) -> Batch:
+    def submit(self, request: BatchRequest) -> BatchRecord:
         destination, files = self.checked(request)
         check_requests(files)
         if len(self.unfinished()) >= MAX_UNFINISHED:
@@ -58,7 +58,7 @@ class Batches:
             given.model_copy(update={"source": file.source.uri, "output": file.output})
             for given, file in zip(request.files, files, strict=True)
         ]
-        batch = Batch(
+        batch = BatchRecord(
             id=f"{time.time_ns():016x}{secrets.token_hex(8)}",  # They sort in order of arrival.
             request=request.model_copy(update={"destination": destination.uri, "files": named}),
         )
@@ -86,14 +86,14 @@ class Batches:
     def dequeue(self, batch_id: str) -> None:
         (self._queue / batch_id).delete()
 
-    def save(self, batch: Batch) -> None:
+    def save(self, batch: BatchRecord) -> None:
         self._record(batch.id).write_json(batch.model_dump(mode="json") | {"format": 2})
 
-    def load(self, batch_id: str) -> Batch | None:
+    def load(self, batch_id: str) -> BatchRecord | None:
         if not _ID.fullmatch(batch_id) or not self._record(batch_id).is_file():
             return None
         try:
-            return Batch.model_validate(self._record(batch_id).read_json())
+            return BatchRecord.model_validate(self._record(batch_id).read_json())
         except ValidationError as error:
             raise FlowMarkError(f"{self._record(batch_id)} is not a batch record of format 1 or 2.") from error
 
@@ -109,7 +109,7 @@ def _default_name(source_name: str, destination: Location) -> str:
     return mirrored_name(source_name)
 
 
-def results(batch: Batch) -> list[FileResult]:
+def results(batch: BatchRecord) -> list[FileResult]:
     if batch.results is not None:
         return batch.results
     destination, files = Location(batch.request.destination), batch.request.files
@@ -150,7 +150,7 @@ def _result(file: BatchFile, destination: Location, row: Row | None, batch_error
     )
 
 
-def report(batch: Batch) -> BatchStatus:
+def report(batch: BatchRecord) -> BatchStatus:
     files = results(batch)
     counts = Counter(file.status for file in files)
     return BatchStatus(
@@ -169,13 +169,13 @@ def report(batch: Batch) -> BatchStatus:
 router = APIRouter(prefix="/v1/batches", tags=["batches"], responses=refusals(403, 422, 500, 503))
 
 
-async def _batches(request: Request) -> Batches:
+async def _batches(request: Request) -> BatchStore:
     if request.app.state.batches is None:
         raise HTTPException(403, "The service may use no storage. Start it with --allow PREFIX to run batches.")
     return request.app.state.batches
 
 
-Store = Annotated[Batches, Depends(_batches)]
+Store = Annotated[BatchStore, Depends(_batches)]
 
 
 @router.post("", status_code=202, responses=refusals(408, 413, 429))

@@ -9,7 +9,7 @@ import pytest
 from flowmark.ledger import Ledger, Row
 from flowmark.storage.location import Location
 from pipelines.service.batch_runner import BatchRunner
-from pipelines.service.batches import Batches, report
+from pipelines.service.batches import BatchStore, report
 from pipelines.service.settings import Settings
 from tests.service.conftest import running
 
@@ -129,5 +129,5 @@ def test_a_record_of_each_format_is_read(name, tmp_path):
     batch_id = json.loads((GOLDEN / name).read_text())["id"]
     (records := tmp_path / ".flowmark-batches").mkdir()
     shutil.copy(GOLDEN / name, records / f"{batch_id}.json")
-    status = report(Batches(Settings(allow=(str(tmp_path),))).load(batch_id))
+    status = report(BatchStore(Settings(allow=(str(tmp_path),))).load(batch_id))
     assert (status.status, status.marked, status.files[0].id) == ("done", 1, "00112233aabbccdd")

@@ -13,6 +13,7 @@ from flowmark.media.round_trip import round_trip
 from tests.footage import scene
 
 WIDTH, HEIGHT = 480, 270
+pytestmark = pytest.mark.slow
 
 
 def compared(copy, original, crf=23, rate=24, codec="h264"):

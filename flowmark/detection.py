@@ -16,6 +16,7 @@ from flowmark.media.reader import header_frame_count, read_pictures, sample_grid
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.reading.identify import Identifier, Proof
 from flowmark.reading.reader import Correction
+from flowmark.reading.samples import Region
 from flowmark.reading.scan import Scan, Segment
 from flowmark.reading.search import Expected, Known, Search
 from flowmark.reading.thresholds import PLAIN
@@ -36,7 +37,7 @@ class Detection:
     word: str
     """The best guess at the 112 bits, before error correction."""
     segments: tuple[Segment, ...] = ()
-    """Every ID found and where. Empty when reading stopped early, because every place sampled had the same ID."""
+    """Every ID found and where. Empty when reading stopped early, or the mark is too faint to place."""
     damage: str | None = None
     """Why part of the file could not be read. If so, and no ID was found, the file may still be marked."""
     key_fingerprint: str | None = None
@@ -45,6 +46,8 @@ class Detection:
     """The ledgers' newest row for `id`."""
     originals: tuple[Row, ...] = ()
     """Their rows for every ID named here, newest first for each."""
+    region: Region | None = None
+    """The part of the picture in which `id` was read, unless that was all of it."""
 
 
 def detect(
@@ -53,6 +56,7 @@ def detect(
     expect: Expected = None,
     known: Known = (),
     scan_all: bool = False,
+    region: Region | tuple[int, int, int, int] | None = None,
     key: KeySources = None,
     ledger: LedgerSource = None,
     model: ModelSource = None,
@@ -61,13 +65,15 @@ def detect(
 
     With `expect`, the answer is whether the file carries such an ID. Otherwise `known` IDs and the ledgers' are tried
     beside the blind search. All read copies too damaged for it. Reading stops once sure, unless `scan_all` is set.
+    A `region`, as (x, y, width, height) in pixels, confines reading to that part of the picture.
     """
+    region = None if region is None else Region.of(region)
     with fetched(path) as local:
         tracks = video_tracks(local)
         identifier, model = Identifier(Search.of(key, expect, known, ledger)), load_model(model)
         is_long = not scan_all and len(tracks) == 1 and (header_frame_count(local) or math.inf) > _SHORT_FRAMES
-        glanced = _glance(local, tracks[0], model, identifier) if is_long else None
-        detection = glanced or _scan_tracks(local, tracks, model, identifier)
+        glanced = _glance(local, tracks[0], model, identifier) if is_long and not region else None
+        detection = glanced or _scan_tracks(local, tracks, model, identifier, region)
     damage = detection.damage and detection.damage.replace(str(local), str(path))
     return traced(replace(detection, damage=damage), identifier.search)
 
@@ -95,12 +101,10 @@ def prove_grids(
     return proof.id, float(margins.mean() / margins.std())
 
 
-def new_scan(model: Model, identifier: Identifier) -> Scan:
-    return Scan(scheme_of(model.config).reader(model, identifier.search.keys), identifier)
-
-
-def scan_pictures(pictures: Iterable[Picture], model: Model, identifier: Identifier) -> Detection:
-    scan = new_scan(model, identifier)
+def scan_pictures(
+    pictures: Iterable[Picture], model: Model, identifier: Identifier, region: Region | None = None
+) -> Detection:
+    scan = Scan(scheme_of(model.config).reader(model, identifier.search.keys), identifier, region)
     for picture in pictures:
         scan.add(picture)
     scan.finish()
@@ -111,13 +115,13 @@ def conclude(scan: Scan) -> tuple[Detection, Proof | None]:
     """The answer is the ID that covers most frames, among the expected ones if there are any."""
     found, search = scan.segments(), scan.identifier.search
     segments = tuple(sorted((segment for each in found.values() for segment in each), key=lambda s: s.start))
-    ranked = sorted(found, key=lambda proof: -sum(s.end - s.start for s in found[proof]))
+    ranked = sorted(found, key=lambda proof: (-sum(s.end - s.start for s in found[proof]), proof.false_alarm))
     proof = next((proof for proof in ranked if not search.expected or proof.id in search.expected), None)
     shown = proof or next(iter(ranked), None)
     word = word_text(scan.word(found[shown], shown.key) if shown else scan.word((), None))
     if proof is None:
         return Detection(False, None, 1.0 if found else scan.identifier.closest, word, segments), None
-    return _found(proof, word, search, segments), proof
+    return replace(_found(proof, word, search, segments), region=scan.region(proof)), proof
 
 
 def traced(detection: Detection, search: Search) -> Detection:
@@ -155,11 +159,13 @@ def _glance(path: Path, track: int, model: Model, identifier: Identifier) -> Det
     return _found(proof, word_text(soft.sum(0)[proof.key, :WORD_BITS] > 0), search)
 
 
-def _scan_tracks(path: Path, tracks: Sequence[int], model: Model, identifier: Identifier) -> Detection:
+def _scan_tracks(
+    path: Path, tracks: Sequence[int], model: Model, identifier: Identifier, region: Region | None
+) -> Detection:
     detections, damage = [], list[str]()
     for track in tracks:
         try:
-            detections.append(scan_pictures(read_pictures(path, track, damage), model, identifier))
+            detections.append(scan_pictures(read_pictures(path, track, damage), model, identifier, region))
         except DamagedMediaError as error:
             if track == tracks[-1] and not detections:
                 raise

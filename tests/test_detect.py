@@ -1,3 +1,5 @@
+import json
+from dataclasses import astuple
 from functools import partial
 
 import cv2
@@ -9,13 +11,16 @@ from flowmark.detection import detect_pictures
 from flowmark.evaluation.protocol import VIDEO, Distortion, brightness, crop, hue, perspective, rotate
 from flowmark.format.payload import Code, signs
 from flowmark.ledger import Ledgers
+from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.round_trip import round_trip
 from flowmark.reading.reader import Correction, KeyedReader
+from flowmark.reading.samples import Region, Sample
 from flowmark.reading.search import Search
 from flowmark.reports.summaries import describe_detection
 from flowmark.timeline.order import read_order
-from tests.footage import frames_of, write_video
+from pipelines.cli import main
+from tests.footage import frames_of, scene, write_video
 
 pytestmark = pytest.mark.slow
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
@@ -76,7 +81,7 @@ def test_a_splice_reports_both_ids_with_their_times(marked, marked_again, key, t
     spliced = write_video(tmp_path / "spliced.mp4", frames_of(marked, 30) + frames_of(marked_again)[27:])
     detection = flowmark.detect(spliced, key=key)
     assert detection.id == ID
-    assert [(s.id, s.start, s.end) for s in detection.segments] == [(ID, 0, 30), (OTHER_ID, 30, 51)]
+    assert [(s.id, s.start, s.end) for s in detection.segments] == [(ID, 0, 28), (OTHER_ID, 30, 51)]
     assert detection.segments[1].start_seconds == pytest.approx(1.2)
 
 
@@ -94,6 +99,93 @@ def test_a_marked_excerpt_is_found_inside_other_footage(source, marked, key, tmp
     plain, excerpt = frames_of(source, size=(640, 360)), frames_of(marked, 24, (640, 360))
     (segment,) = flowmark.detect(write_video(tmp_path / "x.mp4", plain * 2 + excerpt + plain), key=key).segments
     assert (segment.id, segment.start, segment.end) == (ID, 96, 120)
+
+
+def rgbs_of(path, count, size):
+    return [frame.to_ndarray(format="rgb24") for frame in frames_of(path, count, size)]
+
+
+def detect_rgbs(rgbs, model, key):
+    return detect_pictures(map(Picture.from_rgb, rgbs), model, key)
+
+
+def test_a_cropped_excerpt_is_found_while_the_thorough_search_pauses(source, marked, model, key):
+    other = [rgb[::-1] for rgb in rgbs_of(source, 1, (384, 216))]
+    excerpt = [rgb[20:236, 60:444] for rgb in rgbs_of(marked, 25, (480, 270))]
+    (segment,) = detect_rgbs(other * 131 + excerpt + other * 10, model, key).segments
+    assert (segment.id, segment.start, segment.end) == (ID, 131, 156)
+
+
+def test_frames_that_were_not_read_are_not_claimed(source, marked, marked_again, model, key):
+    """The footage runs on, so no cut shows where each mark ends."""
+    plain, first, second = (rgbs_of(path, 48, (480, 270)) for path in (source, marked, marked_again))
+    detection = detect_rgbs(plain[:5] + first[5:17] + second[17:29] + first[29:41] + plain[41:], model, key)
+    found = [(segment.id, segment.start, segment.end) for segment in detection.segments]
+    assert found == [(ID, 6, 16), (OTHER_ID, 18, 28), (ID, 30, 40)]
+
+
+def over_its_blur(rgb, number):
+    canvas = cv2.resize(cv2.blur(rgb[:, 160:320], (31, 31)), (480, 854))
+    canvas[292:562] = rgb
+    return canvas
+
+
+def inset(rgb, number):
+    canvas = scene(0, 12, 1120, 632)[number].to_ndarray()
+    canvas[40:310, 600:1080] = rgb
+    return canvas
+
+
+def filmed(rgb, number):
+    screen = cv2.copyMakeBorder(rgb, 12, 12, 12, 12, cv2.BORDER_CONSTANT)
+    corners = np.float32([[90, 70], [590, 50], [600, 375], [80, 355]]) + np.float32(2 * np.sin(number / 3))
+    matrix = cv2.getPerspectiveTransform(np.float32([[0, 0], [504, 0], [504, 294], [0, 294]]), corners)
+    room = scene(1, 1, 720, 432)[0].to_ndarray()
+    return cv2.warpPerspective(screen, matrix, (720, 432), room, borderMode=cv2.BORDER_TRANSPARENT)
+
+
+@pytest.mark.parametrize(
+    ("place", "region"),
+    [(over_its_blur, (0, 292, 480, 270)), (inset, (600, 40, 480, 270)), (filmed, (94, 64, 494, 300))],
+)
+def test_a_picture_inside_another_is_found_with_its_region(place, region, marked, model, key):
+    rgbs = [place(rgb, number) for number, rgb in enumerate(rgbs_of(marked, 12, (480, 270)))]
+    order = read_order(map(Picture.from_rgb, rgbs), model, Search.of(key))
+    assert (order.detection.id, order.is_framed_whole) == (ID, False)
+    assert astuple(order.detection.region) == pytest.approx(region, abs=6)
+    assert order.detection.segments[0].region == order.detection.region
+    assert order.anchors.indices[:8].tolist() == list(range(8))
+
+
+def test_a_slow_zoom_is_followed_from_block_to_block(marked, model, key):
+    forth = rgbs_of(marked, 48, (640, 360))
+    zooms = (cv2.getRotationMatrix2D((260, 200), 0, 1.1 + 0.002 * number) for number in range(96))
+    rgbs = [cv2.warpAffine(rgb, zoom, (640, 360)) for rgb, zoom in zip(forth + forth[::-1], zooms, strict=True)]
+    segments = detect_rgbs(rgbs, model, key).segments
+    assert (segments[0].start, segments[-1].end) == (0, 96)
+    assert sum(segment.end - segment.start for segment in segments if segment.id == ID) >= 90
+
+
+def test_a_region_chooses_between_two_pictures(marked, marked_again, key, tmp_path, capsys, monkeypatch):
+    pair = [rgbs_of(path, 6, (480, 270)) for path in (marked, marked_again)]
+    frames = [Picture.from_rgb(np.hstack(both)).frame for both in zip(*pair, strict=True)]
+    copy = write_video(tmp_path / "pair.mp4", frames)
+    left = flowmark.detect(copy, key=key, region=(0, 0, 480, 270))
+    assert (left.id, left.region) == (ID, Region(0, 0, 480, 270))
+    monkeypatch.setenv("FLOWMARK_KEY", key.secret.hex())
+    assert main(["detect", str(copy), "--region", "480,0,480,270", "--json"]) == 0
+    right = json.loads(capsys.readouterr().out)
+    assert (right["id"], right["region"]) == (OTHER_ID, {"x": 480, "y": 0, "width": 480, "height": 270})
+    for region, complaint in (((481, 0, 480, 270), "960 x 270"), ((0, 0, 0, 99), "sides"), ((0, 0, 0.5), "four whole")):
+        with pytest.raises(flowmark.InputError, match=complaint):
+            flowmark.detect(copy, key=key, region=region)
+
+
+@pytest.mark.parametrize("exif", [1, 3, 6, 7])
+def test_a_region_is_measured_on_the_picture_as_displayed(exif):
+    picture = Picture.from_frame(scene(2, 1)[0], orientation=Orientation.from_exif(exif))
+    part = Sample(picture, 0, 0, True, Region(5, 9, 31, 20)).picture
+    assert np.array_equal(part.rgb(), picture.rgb()[9:29, 5:36])
 
 
 def test_a_truncated_copy_is_traced_and_reported_as_damaged(marked, key, tmp_path):
@@ -157,5 +249,5 @@ def test_pooling_reads_a_heavily_compressed_copy_better_than_the_plain_sum(marke
     grids, reader = np.stack([Picture.from_frame(frame).grid() for frame in frames]), KeyedReader(model, [key])
     plain = reader.read(grids, Correction())
     pooled = reader.pool(plain, grids, np.arange(len(grids)) == 0)
-    before, after = (reading.soft.sum(0)[0, :112] * signs(Code(key).word(ID)) for reading in (plain, pooled))
+    before, after = (reading.total[0, :112] * signs(Code(key).word(ID)) for reading in (plain, pooled))
     assert after.mean() / after.std() > 1.05 * before.mean() / before.std()

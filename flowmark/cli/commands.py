@@ -31,6 +31,9 @@ def add_commands(subparsers: Subparsers) -> None:
 
     detect = add_command(subparsers, "detect", _detect, "read a file's ID, and name its original")
     detect.add_argument("--scan-all", action="store_true", help="read the whole file, and list every ID with its times")
+    detect.add_argument(
+        "--region", metavar="X,Y,W,H", type=_region, action=Once, help="read only this part of the picture, in pixels"
+    )
     add_search_options(detect)
 
     sample = add_command(subparsers, "sample", _sample, "write the bundled sample clip")
@@ -71,6 +74,14 @@ def add_ledger_options(command: argparse.ArgumentParser, *, several: bool = Fals
 
 def add_label_option(command: argparse.ArgumentParser, help: str = "keep this with the record; repeatable") -> None:
     command.add_argument("--label", metavar="NAME=VALUE", dest="labels", action=_Label, default={}, help=help)
+
+
+def _region(text: str) -> tuple[int, int, int, int]:
+    try:
+        x, y, width, height = map(int, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give X,Y,W,H in pixels, such as 40,110,1100,620, not {text!r}") from None
+    return x, y, width, height
 
 
 class _Label(argparse.Action):
@@ -168,8 +179,11 @@ def _detect(args: argparse.Namespace) -> Outcome:
     from flowmark.reports.summaries import describe_detection
 
     search = chosen_search(args)
-    result = detect(args.file, scan_all=args.scan_all, model=open_model(args), **search)
-    lines = [*describe_detection(result, args.expect).split("\n"), *describe_tracing(result, search, args)]
+    result = detect(args.file, scan_all=args.scan_all, region=args.region, model=open_model(args), **search)
+    lines = describe_detection(result, args.expect).split("\n")
+    if result.region:
+        lines.append(f"Read in the region {result.region} (x, y, width, height)")
+    lines += describe_tracing(result, search, args)
     return Outcome(asdict(result), lines, 0 if result.found else 1)
 
 

@@ -1,19 +1,19 @@
-"""Letterboxing, rotation and perspective leave the picture inside a flat border, whose corners give the pose."""
+"""Letterboxing, rotation and perspective leave the picture inside a flat border, which gives its corners."""
 
 import cv2
 import numpy as np
 
 from flowmark.format.carriers import GRID
-from flowmark.reading.pose import CENTRE, Pose
 
 _FILL_TOLERANCE = 2.5
-_CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32) * GRID / 2
 _MIN_AREA, _MAX_AREA = 0.04, 0.985
 _ZOOM = 4
+_FRAMES = 4
 
 
-def pose_inside_border(grids: np.ndarray) -> Pose | None:
-    """The pose that stretches the four-sided picture inside a border over the whole grid, if there is a border."""
+def corners_inside_border(grids: np.ndarray) -> np.ndarray | None:
+    """Of the four-sided picture inside a border, if there is one, as `outlines` gives them."""
+    grids = grids[:: -(-len(grids) // _FRAMES)]
     rim = np.concatenate([grids[0, :, 0], grids[0, :, -1], grids[0, :, :, 0], grids[0, :, :, -1]], 1)
     difference = np.abs(grids - np.median(rim, 1)[:, None, None]).max((0, 1))
     # An edge sample is part picture, part border; the edge itself lies where it is half of its inner neighbours.
@@ -28,6 +28,5 @@ def pose_inside_border(grids: np.ndarray) -> Pose | None:
     hull = cv2.convexHull(np.concatenate(outlines)).astype(np.float32)
     if len(hull) < 4 or not _MIN_AREA < cv2.contourArea(hull) / inside.size < _MAX_AREA:
         return None
-    corners = (cv2.approxPolyN(hull, 4).reshape(4, 2) + 0.5) / _ZOOM - 0.5 - CENTRE
-    corners = corners[np.argsort(np.arctan2(*(corners - corners.mean(0)).T[::-1]))]
-    return Pose(cv2.getPerspectiveTransform(_CORNERS, corners.astype(np.float32)))
+    corners = (cv2.approxPolyN(hull, 4).reshape(4, 2) + 0.5) / (_ZOOM * GRID)
+    return corners[np.argsort(np.arctan2(*(corners - corners.mean(0)).T[::-1]))]

@@ -15,6 +15,7 @@ from flowmark.format.carriers import fold as fold_tiles
 from flowmark.model.config import amplitudes
 from flowmark.reading import lattice
 from flowmark.reading.pose import CENTRE, Pose, homography, shift_phasors
+from flowmark.reading.thresholds import PLAIN
 
 _SYMMETRIES = [np.diag(s)[::o] for o in (1, -1) for s in ((1, 1), (-1, 1), (1, -1), (-1, -1))]
 """The flips and quarter turns, which all leave the lattice as it is."""
@@ -26,6 +27,8 @@ _TOP = int(FREQUENCIES.max())
 _WAVES = np.exp(2j * np.pi * np.outer(np.arange(_SHIFT_STEPS), np.arange(-_TOP, _TOP + 1)) / _SHIFT_STEPS).astype("c8")
 _MARGINS = np.array([0.5, 0.8, 1.2, 1.8, 2.7, 4, 6, 9, 14], np.float32)
 _PILOT = np.isin(np.arange(SLOTS), PILOT_SLOTS).astype(np.float32)
+_Y, _X = (np.mgrid[:GRID, :GRID].astype(np.float32) - CENTRE) / (GRID / 2)
+_SPEED_GAIN = 0.2
 MAX_POSES = 100_000 * len(_SYMMETRIES) * _SHIFT_STEPS**2
 """More than every linear map, symmetry and shift that one search with a known word can choose among."""
 
@@ -73,46 +76,54 @@ class PoseFinder:
         odds = _log_odds(self.margins(evidence, shift), self._known)
         return float(odds.max() - np.log(odds.size))
 
-    def search(self, evidence: np.ndarray, aspect: float) -> list[Fit]:
+    def search(self, evidence: np.ndarray, aspect: float, *, thorough: bool = True) -> list[Fit]:
         """The likeliest poses under stacked carriers, best first."""
-        linear_maps = [(np.eye(2), 1), *lattice.candidates(evidence, aspect)]
+        linear_maps = [(np.eye(2), 1), *lattice.candidates(evidence, aspect, thorough=thorough)]
         fits = [fit for linear, family_size in linear_maps for fit in self._orient(evidence, linear, family_size)]
         return sorted(fits, key=lambda fit: -fit.merit)
 
+    def unscaled(self, evidence: np.ndarray) -> Fit:
+        """The likeliest flip, quarter turn and shift."""
+        return max(self._orient(evidence, np.eye(2), 1), key=lambda fit: fit.merit)
+
+    def follow(self, maps: np.ndarray, shift: np.ndarray, times: np.ndarray, anchor: int) -> list[Pose]:
+        """Each map's pose, given that of one. Outwards from it, each is fitted to the pattern of those before."""
+        matrices, total = {anchor: np.eye(3)}, maps[anchor].copy()
+        for places in (range(anchor + 1, len(maps)), range(anchor - 1, -1, -1)):
+            last, speed = anchor, np.zeros((3, 3))
+            for count, place in enumerate(places, 1):
+                elapsed = times[place] - times[last]
+                matrix = matrices[last] @ (np.eye(3) + speed * elapsed)
+                patterns = self._patterns(self.margins(total, shift), shift)
+                matrix = matrix @ _jolt(Pose(matrix).straighten_map(maps[place]), patterns[0])
+                for _ in range(2):
+                    straight = Pose(matrix).straighten_map(maps[place])
+                    matrix = matrix @ _step(straight, straight != 0, patterns)
+                moved = np.linalg.solve(matrices[last], matrix) - np.eye(3)
+                speed += (moved / elapsed - speed) * max(1 / (count + 1), _SPEED_GAIN)
+                matrices[place], last = matrix, place
+                total += Pose(matrix).straighten_map(maps[place])
+        return [Pose(matrices[place], shift) for place in range(len(maps))]
+
     def refine(self, evidence: np.ndarray, pose: Pose) -> Pose:
         """Fit a homography by least squares, from the centre outwards, against the pattern as it reads so far."""
-        y, x = np.mgrid[:GRID, :GRID].astype(np.float32) / (GRID / 2) - np.float32(CENTRE / (GRID / 2))
         best, best_odds = pose, self.log_odds(pose.straighten_map(evidence), pose.shift)
         for reach in (0.5, 0.7, 1.0, 3, 3, 3):
             straight = pose.straighten_map(evidence)
-            window = np.exp(-(x * x + y * y) / reach**2) * (straight != 0)
-            step = self._step(straight, window, pose.shift, x, y)
+            window = np.exp(-(_X * _X + _Y * _Y) / reach**2) * (straight != 0)
+            step = _step(straight, window, self._patterns(self.margins(straight * window, pose.shift), pose.shift))
             pose = pose.then(Pose(step, pose.shift))
             if (odds := self.log_odds(pose.straighten_map(evidence), pose.shift)) > best_odds:
                 best, best_odds = pose, odds
         return best
 
-    def _step(
-        self, straight: np.ndarray, window: np.ndarray, shift: np.ndarray, x: np.ndarray, y: np.ndarray
-    ) -> np.ndarray:
-        readings = self.margins(straight * window, shift)
+    def _patterns(self, readings: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        """The pattern that `readings` suggest, and its slopes across and down."""
         margin = np.sqrt(max(np.mean(readings**2) - 1, 0.25))
         values = np.where(self._known, self._known, np.tanh(margin * readings))
         values = values * self._weights * shift_phasors(shift).conj()
         slopes = values * (2j * np.pi / TILE) * FREQUENCIES.transpose(2, 0, 1)
-        pattern, across, down = repeat(self._carriers.modulate(np.concatenate([values[None], slopes])))
-        # Strong evidence marks the places where the mark is strong too.
-        gain = np.maximum(cv2.blur(straight * pattern * window, (48, 48)), 0) / (np.mean(pattern**2) + 1e-9)
-        radial = across * x + down * y
-        motions = np.stack([across * x, across * y, across, down * x, down * y, down, -radial * x, -radial * y])
-        motions = motions.reshape(8, -1)
-        curvature = (motions * gain.ravel()) @ motions.T
-        damping = 0.002 * np.trace(curvature) / 8 + 1e-9
-        a, b, c, d, e, f, g, h = -np.linalg.solve(
-            curvature + damping * np.eye(8), motions @ (straight * window).ravel()
-        )
-        half = GRID / 2
-        return np.eye(3) + np.array([[a, b, c * half], [d, e, f * half], [g / half, h / half, 0]]) / half
+        return repeat(self._carriers.modulate(np.concatenate([values[None], slopes])))
 
     def _orient(self, evidence: np.ndarray, linear: np.ndarray, family_size: int) -> list[Fit]:
         """The best symmetry and shift under one linear map; and, if that is no change, the best unshifted one too."""
@@ -142,6 +153,30 @@ class PoseFinder:
         chosen, weights = _between_carriers(self._spectrum)
         power = np.abs(np.fft.rfft2(evidence, norm="ortho")[chosen] * weights) ** 2
         return float(np.sqrt(power.mean() * (GRID // TILE) ** 2 * RINGS / 2)) + 1e-9
+
+
+def _step(straight: np.ndarray, window: np.ndarray, patterns: np.ndarray) -> np.ndarray:
+    """The small homography that best moves a map onto a pattern."""
+    (pattern, across, down), x, y = patterns, _X, _Y
+    # Strong evidence marks the places where the mark is strong too.
+    gain = np.maximum(cv2.blur(straight * pattern * window, (48, 48)), 0) / (np.mean(pattern**2) + 1e-9)
+    radial = across * x + down * y
+    motions = np.stack([across * x, across * y, across, down * x, down * y, down, -radial * x, -radial * y])
+    motions = motions.reshape(8, -1)
+    curvature = (motions * gain.ravel()) @ motions.T
+    damping = 0.002 * np.trace(curvature) / 8 + 1e-9
+    a, b, c, d, e, f, g, h = -np.linalg.solve(curvature + damping * np.eye(8), motions @ (straight * window).ravel())
+    half = GRID / 2
+    return np.eye(3) + np.array([[a, b, c * half], [d, e, f * half], [g / half, h / half, 0]]) / half
+
+
+def _jolt(straight: np.ndarray, pattern: np.ndarray) -> np.ndarray:
+    """A shift too large for `_step`, as a shaking camera makes, if one plainly matches."""
+    matches = np.fft.irfft2(np.fft.rfft2(fold_tiles(straight)) * np.fft.rfft2(pattern[:TILE, :TILE]).conj())
+    matrix = np.eye(3)
+    if matches.max() > PLAIN * matches.std():
+        matrix[1::-1, 2] = (np.array(divmod(matches.argmax(), TILE)) + TILE // 2) % TILE - TILE // 2
+    return matrix
 
 
 def _log_odds(readings: np.ndarray, known: np.ndarray) -> np.ndarray:

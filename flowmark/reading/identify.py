@@ -4,18 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from flowmark.format.payload import FALSE_ALARM_LIMIT, ID_BITS, WORD_BITS, KnownIds, false_alarm, signs
 from flowmark.reading.search import Search
-from flowmark.reading.thresholds import PILOT_SLACK, PLAIN, SHOWN
+from flowmark.reading.thresholds import CARRIED, LOUD, PILOT_SLACK, PLAIN, SHOWN
 
 # Each kind of test gets a share of the budget, so that many unlikely tests do not blunt the few likely ones.
 _SHARES = {"blind": 0.3, "blind, part": 0.1, "known": 0.5, "known, part": 0.1}
 _CHANGE_LOG_ODDS = 10.0
 """Against a change of ID at any one sample: about once in 22,000 samples, or 45 minutes."""
 _MOST_WEIGHT = 8.0
+_WITNESSES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,3 +116,38 @@ def attribute(soft: np.ndarray, proofs: Sequence[Proof]) -> np.ndarray:
     for source in reversed(sources):
         path.append(int(source[path[-1]]))
     return np.where(np.array(path) == len(proofs), -1, path)[::-1]
+
+
+def claims(soft: np.ndarray, proofs: Sequence[Proof], shots: np.ndarray) -> np.ndarray:
+    """`attribute`, less the samples that it only carries along because changing sides would cost more.
+
+    A faint sample stays if the ID shows both in the few up to it and in the few from it on, within its shot. Past the
+    true end of a mark, one of the two holds nothing.
+    """
+    labels = attribute(soft, proofs) if len(proofs) > 1 else np.zeros(len(soft), int)
+    claimed = np.full(len(soft), -1)
+    for start, end in runs(np.stack([labels, shots], 1)):
+        if labels[start] < 0:
+            continue
+        own, agreement, places = soft[start:end], proofs[labels[start]].agreement, np.arange(end - start)
+        # By direction alone, so that one loud sample cannot speak for its neighbours.
+        directions = own / (np.linalg.norm(own, axis=-1, keepdims=True) + 1e-12)
+        totals = np.concatenate([np.zeros_like(own[:1]), directions]).cumsum(0, dtype=float)
+        before = agreement(totals[places + 1] - totals[np.maximum(places + 1 - _WITNESSES, 0)])
+        after = agreement(totals[np.minimum(places + _WITNESSES, len(own))] - totals[places])
+        alone = agreement(own)
+        # Beside samples that read this well, one that does not has no mark, or another.
+        is_gap = (alone < SHOWN) & (_nearby_best(alone) > LOUD)
+        is_shown = (alone > CARRIED) | ((np.minimum(before, after) > SHOWN) & ~is_gap)
+        claimed[start:end][is_shown] = labels[start]
+    return claimed
+
+
+def runs(labels: np.ndarray) -> list[tuple[int, int]]:
+    """The start and end of each run of equal labels, or of equal rows."""
+    changes = np.diff(labels, axis=0).any(tuple(range(1, labels.ndim)))
+    return list(pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(labels)])) if len(labels) else []
+
+
+def _nearby_best(values: np.ndarray) -> np.ndarray:
+    return np.lib.stride_tricks.sliding_window_view(np.pad(values, _WITNESSES), 2 * _WITNESSES + 1).max(1)

@@ -19,15 +19,24 @@ _STEP = 0.014
 _SCALES = np.exp(np.arange(-50, 86) * _STEP)
 _ANGLES = np.radians(np.arange(-90, 90, 0.5))
 _AUTOCORRELATION_PEAKS = 14
+_CLEAR = 5.0
+"""Standard deviations. The best of all the maps reaches about 4.3 by chance."""
 
 
-def candidates(evidence: np.ndarray, aspect: float) -> Iterator[tuple[np.ndarray, int]]:
-    """Likely 2x2 maps from the mark's grid to this one, each with the size of the family it was chosen from."""
+def candidates(evidence: np.ndarray, aspect: float, *, thorough: bool = True) -> Iterator[tuple[np.ndarray, int]]:
+    """Likely 2x2 maps from the mark's grid to this one, each with the size of the family it was chosen from.
+
+    Unless `thorough`, only those whose lattice stands clear of chance.
+    """
     power = _whitened_power(evidence)
+    chance = _lattice_scores(power, _stretches()[::37])
+    floor = -np.inf if thorough else chance.mean() + _CLEAR * chance.std()
     families = ((_zooms(), 4), (_stretches(), 3), (_turns(round(aspect, 2)), 3), (_shears(power), 2))
     for family, count in families:
         scores = _lattice_scores(power, family)
         for _ in range(min(count, len(family))):
+            if scores.max() < floor:
+                break
             best = family[scores.argmax()]
             yield best, max(len(family), len(_SCALES))
             scores[np.abs(family - best).max((1, 2)) < 2.5 * _STEP * np.abs(best).max()] = -np.inf

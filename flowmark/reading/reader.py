@@ -11,13 +11,17 @@ from flowmark.format.patterns import message_cover
 from flowmark.format.payload import WORD_BITS, signs
 from flowmark.keys import Key
 from flowmark.model.runtime import Model
-from flowmark.reading.borders import pose_inside_border
 from flowmark.reading.geometry import Fit, PoseFinder
 from flowmark.reading.pooling import pooled
 from flowmark.reading.pose import Pose, homography
+from flowmark.reading.samples import WHOLE, Box
 
 _PROBE_FRAMES = 4
 _DECISIVE_MERIT = 25.0
+_HOPELESS_MERIT = -4.0
+"""Refining a pose this unlikely does not lead to a blind proof."""
+DRIFT_RUN = 3
+"""Samples over which a slow drift does little harm."""
 _FAINT_RANGE = 70.0
 _ZOOMED_OUT = Pose(homography(2 * np.eye(2)))
 _SOFT_SLOTS = np.concatenate([WORD_SLOTS, PILOT_SLOTS])
@@ -31,10 +35,12 @@ class Correction:
     pose: Pose = field(default_factory=Pose)
     hue_quarters: int = 0
     contrast: float = 1.0
+    box: Box = WHOLE
+    """The part of the picture from which the grid is to be made."""
 
     @property
     def is_none(self) -> bool:
-        return not self.pose.moves and not self.hue_quarters and self.contrast == 1
+        return not self.pose.moves and not self.hue_quarters and self.contrast == 1 and self.box == WHOLE
 
     def apply(self, grid: np.ndarray) -> np.ndarray:
         grid = self.pose.straighten_grid(grid)
@@ -56,6 +62,18 @@ class Reading:
     """All of it in one map."""
     log_odds: float = 0.0
     log_search: float = 0.0
+    gained: np.ndarray | float = 0.0
+    """[key, bit]: what pooling adds to the sum of `soft`."""
+    drift: Sequence[Pose] = ()
+    """Each grid's own pose, if they differ."""
+
+    @property
+    def total(self) -> np.ndarray:
+        return self.soft.sum(0) + self.gained
+
+    @property
+    def corrections(self) -> list[Correction]:
+        return [replace(self.correction, pose=pose) for pose in self.drift] or [self.correction] * len(self.soft)
 
     @property
     def merit(self) -> float:
@@ -73,11 +91,29 @@ class Reader(ABC):
     def read(self, grids: np.ndarray, correction: Correction) -> Reading: ...
 
     def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
-        """A closer reading of the same `grids` together. What it adds is shared among them."""
+        """A closer reading of the same `grids` together."""
         return reading
 
-    def recover(self, grids: np.ndarray, aspect: float, plain: Reading) -> Iterator[Reading]:
+    def part(self, reading: Reading, places: np.ndarray) -> Reading:
+        """The reading of some of the grids."""
+        return Reading(reading.correction, reading.soft[places])
+
+    def glimpse(self, grids: np.ndarray, correction: Correction) -> Reading:
+        """Of the first grid and the mean of all: enough to tell whether they are worth reading."""
+        return self.read(np.stack([grids[0], grids.mean(0)][: len(grids)]), correction)
+
+    def follow(self, grids: np.ndarray, reading: Reading, times: np.ndarray) -> Reading | None:
+        """A reading with a pose for each grid, if `reading` shows a mark in some of them."""
+        return None
+
+    def recover(self, grids: np.ndarray, aspect: float, plain: Reading, *, thorough: bool) -> Iterator[Reading]:
         """Readings under the likeliest corrections, cheapest first. `plain` is the reading with none."""
+        return iter(())
+
+    def recover_inside(
+        self, grids: np.ndarray, aspect: float, glimpse: Reading, *, thorough: bool
+    ) -> Iterator[Reading]:
+        """The same for a part of the picture, of which there is only a glimpse so far."""
         return iter(())
 
     def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, words: Words) -> Iterator[Reading]:
@@ -104,53 +140,91 @@ class KeyedReader(Reader):
         self.finder = PoseFinder(Carriers.stacked(keys), model.config.word_spectrum)
 
     def read(self, grids: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
-        maps, shift = self._evidence(grids, correction), correction.pose.shift
-        slots, evidence = self.finder.slots(maps[:, None], shift), maps.sum(0)
-        log_odds = self.finder.log_odds(evidence, shift)
-        return Reading(correction, slots.real[..., _SOFT_SLOTS], maps, evidence, log_odds, log_search)
+        return self._reading(self._evidence(grids, correction), correction, log_search)
+
+    def part(self, reading: Reading, places: np.ndarray) -> Reading:
+        assert reading.maps is not None
+        return self._reading(reading.maps[places], reading.correction)
 
     def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
         assert reading.maps is not None
-        shift = reading.correction.pose.shift
-        evidence = pooled(reading.maps, self._evidence(grids.mean(0)[None], reading.correction)[0], fresh)
+        correction, shift = reading.correction, reading.correction.pose.shift
+        if reading.drift:
+            grids = np.stack([each.apply(grid) for each, grid in zip(reading.corrections, grids, strict=True)])
+            correction = Correction()
+        evidence = pooled(reading.maps, self._evidence(grids.mean(0)[None], correction)[0], fresh)
         soft, plain = self.finder.slots(evidence, shift).real[:, _SOFT_SLOTS], reading.soft.sum(0)
         soft *= np.linalg.norm(plain, axis=1, keepdims=True) / (np.linalg.norm(soft, axis=1, keepdims=True) + 1e-12)
-        soft = reading.soft + (soft - plain) / len(grids)
-        return replace(reading, soft=soft, evidence=evidence, log_odds=self.finder.log_odds(evidence, shift))
+        return replace(reading, gained=soft - plain, evidence=evidence, log_odds=self.finder.log_odds(evidence, shift))
+
+    def glimpse(self, grids: np.ndarray, correction: Correction) -> Reading:
+        maps = self._evidence(np.stack([grids[0], grids.mean(0)][: len(grids)]), correction)
+        evidence = pooled(maps[:1], maps[-1], np.zeros(1, bool))
+        fit = self.finder.unscaled(evidence)
+        return replace(
+            self._reading(maps, correction), evidence=evidence, log_odds=fit.log_odds, log_search=fit.log_search
+        )
+
+    def follow(self, grids: np.ndarray, reading: Reading, times: np.ndarray) -> Reading | None:
+        assert reading.maps is not None
+        pose = reading.correction.pose
+        odds = [self.finder.log_odds(each, pose.shift) for each in reading.maps]
+        anchor = int(np.argmax(odds))
+        around = reading.maps[max(anchor - DRIFT_RUN // 2, 0) : anchor + DRIFT_RUN // 2 + 1].sum(0)
+        if len(grids) < DRIFT_RUN or max(odds[anchor], self.finder.log_odds(around, pose.shift)) < np.log(len(grids)):
+            return None
+        finder = self.finder.only(int(reading.soft[anchor, :, WORD_BITS:].sum(1).argmax()))
+        drift = [pose.then(each) for each in finder.follow(reading.maps, pose.shift, times, anchor)]
+        corrections = replace(reading, drift=drift).corrections
+        maps = np.concatenate([self._evidence(grid[None], each) for grid, each in zip(grids, corrections, strict=True)])
+        return replace(self._reading(maps, reading.correction), drift=drift)
+
+    def _reading(self, maps: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
+        shift, evidence = correction.pose.shift, maps.sum(0)
+        soft = self.finder.slots(maps[:, None], shift).real[..., _SOFT_SLOTS]
+        return Reading(correction, soft, maps, evidence, self.finder.log_odds(evidence, shift), log_search)
 
     def _evidence(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
         maps = self._decode(grids, correction)[:, 0]
         return maps if correction.pose.is_unchanged else maps * correction.pose.visible()
 
-    def recover(self, grids: np.ndarray, aspect: float, plain: Reading) -> Iterator[Reading]:
-        probe = grids[:: -(-len(grids) // _PROBE_FRAMES)]
-        contrast = _contrast_to_restore(probe)
+    def recover(self, grids: np.ndarray, aspect: float, plain: Reading, *, thorough: bool) -> Iterator[Reading]:
+        probe = grids[:: -(-len(grids) // _PROBE_FRAMES)] if thorough else grids.mean(0)[None]
+        contrast = _contrast_to_restore(grids[:: -(-len(grids) // _PROBE_FRAMES)])
         if contrast > 1:
             plain = self.read(grids, Correction(contrast=contrast), 2.0)
             yield plain
-        if (border := pose_inside_border(probe)) is not None:
-            framed = self.read(grids, Correction(border, contrast=contrast), 2.0)
-            yield from self._repose(grids, aspect, framed, self.finder)
-        yield from self._repose(grids, aspect, plain, self.finder)
+        yield from self._repose(grids, aspect, plain, self.finder, thorough)
         for quarters in (1, 3, 2):
             turned = Correction(hue_quarters=quarters, contrast=contrast)
             if self.read(probe, turned).merit > 5:
                 yield self.read(grids, turned, 3.0)
         # A tight crop enlarges the mark past the band that the decoder listens to.
         zoomed_out = self.read(probe, Correction(_ZOOMED_OUT, contrast=contrast))
-        yield from self._repose(grids, aspect, zoomed_out, self.finder)
+        yield from self._repose(grids, aspect, zoomed_out, self.finder, thorough)
+
+    def recover_inside(
+        self, grids: np.ndarray, aspect: float, glimpse: Reading, *, thorough: bool
+    ) -> Iterator[Reading]:
+        if glimpse.merit > 0 or thorough:
+            for reading in self._repose(grids, aspect, glimpse, self.finder, thorough and glimpse.merit > 0):
+                yield reading
+                # All the frames together show the pose more exactly than the glimpse did.
+                yield from self._repose(grids, aspect, reading, self.finder, False)
 
     def recover_known(self, grids: np.ndarray, aspect: float, plain: Reading, words: Words) -> Iterator[Reading]:
         carriers, bits = Carriers.stacked([key for key, _ in words]), np.stack([word for _, word in words])
         finder = PoseFinder(carriers, self.model.config.word_spectrum, slot_symbols(signs(bits)))
-        yield from self._repose(grids, aspect, plain, finder)
+        yield from self._repose(grids, aspect, plain, finder, True)
 
-    def _repose(self, grids: np.ndarray, aspect: float, view: Reading, finder: PoseFinder) -> Iterator[Reading]:
+    def _repose(
+        self, grids: np.ndarray, aspect: float, view: Reading, finder: PoseFinder, thorough: bool
+    ) -> Iterator[Reading]:
         assert view.evidence is not None
-        fits = finder.search(view.evidence, aspect)
+        fits = finder.search(view.evidence, aspect, thorough=thorough)
         best = fits[0]
         # A pose refined by a known word would no longer be one of a countable set.
-        if finder is self.finder:
+        if finder is self.finder and (thorough or best.merit > _HOPELESS_MERIT):
             refined = (self._refined(view.evidence, fit) for fit in fits[: 1 if best.merit > _DECISIVE_MERIT else 3])
             best = max(refined, key=lambda fit: fit.merit)
         if best.merit > -1:

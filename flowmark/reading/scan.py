@@ -1,31 +1,36 @@
-"""Reads a stream of pictures block by block, searching for the geometry whenever the mark is lost."""
+"""Reads a stream of pictures block by block, searching each shot in which the mark is lost."""
 
 import bisect
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import mode
 
 import numpy as np
 
 from flowmark.format.payload import WORD_BITS
 from flowmark.media.picture import Picture
 from flowmark.media.shots import CutFinder
-from flowmark.reading.geometry import MAX_POSES
-from flowmark.reading.identify import Identifier, Proof, attribute
-from flowmark.reading.reader import Correction, Reader, Reading, Words
-from flowmark.reading.search import Search
+from flowmark.reading.identify import Identifier, Proof, attribute, claims, runs
+from flowmark.reading.reader import Correction, Reader, Reading
+from flowmark.reading.recovery import Recovery
+from flowmark.reading.samples import WHOLE, Region, Sample, grids_of
 from flowmark.reading.thresholds import CARRIED, LOUD, PLAIN
 
 BLOCK_FRAMES = 72
-_STRIDE, _EASY_STRIDE = 3, 12
-_MAX_SEARCH_PAUSE = 8
+_STRIDE = 3
+_BARREN_STEP, _EASY_STEP = 2, 4
+"""Among the samples: after a block with no sign of a mark, and after one that plainly carried an ID throughout."""
+_SHORTEST_SHOT = 8
+_SUDDEN_CHANGE, _SUDDEN_JUMP = 4.0, 3.0
+_MAX_SEARCH_PAUSE = 16
 _SEARCH_MARGIN = 3.0
-_MOST_PILOT_WORDS = 32
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Frames `start` up to but not including `end` carry `id`, give or take the few between two samples."""
+    """Frames `start` up to but not including `end` carry `id`. The first and the last were themselves read."""
 
     id: str
     start: int
@@ -34,188 +39,244 @@ class Segment:
     end_seconds: float
     false_alarm: float
     key_fingerprint: str | None = None
+    region: Region | None = None
+    """The part of the picture in which most of them were read, unless that was all of it."""
 
 
 @dataclass
 class _Block:
-    grids: list[np.ndarray] = field(default_factory=list)
-    fresh: list[bool] = field(default_factory=list)
-    aspect: float = 1.0
+    """Samples, and the best reading of each so far."""
+
+    samples: list[Sample]
+    soft: np.ndarray
+    gained: np.ndarray
+    """Each one's share of what pooling added. It helps to prove an ID, but says nothing of any one frame."""
+    corrections: list[Correction]
+    lost: np.ndarray
+    has_lead: bool = False
+
+    def take(self, places: np.ndarray, reading: Reading) -> None:
+        self.soft[places], self.gained[places] = reading.soft, reading.gained / len(places)
+        for place, correction in zip(places, reading.corrections, strict=True):
+            self.corrections[place] = correction
+
+    def shots(self) -> list[np.ndarray]:
+        """The places of each unbroken run of lost samples within a shot."""
+        shots = np.where(self.lost, [sample.shot for sample in self.samples], -1)
+        return [np.arange(start, end) for start, end in runs(shots) if self.lost[start]]
 
 
 class Scan:
-    def __init__(self, reader: Reader, identifier: Identifier) -> None:
-        self.reader, self.identifier = reader, identifier
-        self._correction = Correction()
-        self._sampled = [self._correction]  # Of each sample in the last block.
-        self.frames = 0
-        self.was_moved = False
-        """Whether any sample was read under a changed pose."""
+    """`on_frame` is given every frame's grid in turn, with the correction that it needs, once that is settled."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        identifier: Identifier,
+        region: Region | None = None,
+        on_frame: Callable[[np.ndarray, Correction], None] | None = None,
+    ) -> None:
+        self.reader, self.identifier, self._region, self._on_frame = reader, identifier, region, on_frame
+        self.was_moved = region is not None
+        """Whether any sample was read in a region or under a changed pose."""
+        self.times = array("d")
+        """When each frame starts; after `finish`, also when the last one ends."""
+        self.frames = self._settled = self._shot = 0
+        self._cuts, self._motions = CutFinder(), deque[float](maxlen=_SHORTEST_SHOT)
+        self._latest: Picture | None = None
+        self._held: list[Sample] = []
+        self._between: list[Sample] = []
         self._numbers: list[int] = []
-        self._seconds: list[float] = []
-        self._last_seconds = 0.0
+        self._shots: list[int] = []
+        self._regions: list[Region | None] = []
         self._soft: list[np.ndarray] = []
-        self._block, self._cuts = _Block(), CutFinder()
-        self._stride, self._after_keyframe = _STRIDE, False
+        self._gained: list[np.ndarray] = []
+        self._correction = Correction()
+        self._plain: Proof | None = None
+        self._is_barren = False
         self._search_pause = self._blocks_until_search = 0
 
-    def add(self, picture: Picture, grid: np.ndarray | None = None) -> bool:
-        """Take the next picture. Returns whether it completed a block, and so settled `correction` for its frames."""
-        # Sampling at cuts too catches a splice that is shorter than the stride.
-        is_keyframe = picture.frame.key_frame
-        fresh = self._cuts.starts_shot(picture.glance()) or (is_keyframe and not self._after_keyframe)
-        self._after_keyframe = is_keyframe
-        if fresh or self.frames % self._stride == 0:
-            self._block.fresh.append(fresh)
-            self._block.grids.append(picture.grid() if grid is None else grid)
-            self._block.aspect = picture.aspect
-            self._numbers.append(self.frames)
-            self._seconds.append(picture.seconds)
+    def add(self, picture: Picture) -> None:
+        is_cut = self._cuts.starts_shot(picture.glance())
+        # A picture that appears inside another, or a cut between like scenes, changes less but just as suddenly.
+        is_sudden = self._cuts.motion > max(_SUDDEN_CHANGE, _SUDDEN_JUMP * max(self._motions, default=np.inf))
+        self._motions.append(self._cuts.motion)
+        if starts_shot := is_cut or is_sudden:
+            self._sample_latest()
+            self._shot = self.frames
+        fresh = is_cut or (picture.frame.key_frame and not (self._latest and self._latest.frame.key_frame))
+        if fresh or starts_shot or self.frames % _STRIDE == 0:
+            self._held.append(Sample(picture, self.frames, self._shot, fresh, self._region))
+        elif self._on_frame:
+            self._between.append(Sample(picture, self.frames, self._shot, False, self._region))
+        self._latest = picture
+        self.times.append(picture.seconds)
         self.frames += 1
-        self._last_seconds = picture.seconds
-        if self.frames % BLOCK_FRAMES:
-            return False
-        self._read_block()
-        return True
+        # A shot that has only just begun waits for the next block, so that a short excerpt is read in one piece.
+        if self.frames - self._settled > BLOCK_FRAMES and self._held[-1].number == self.frames - 1:
+            is_young = self.frames - self._shot <= BLOCK_FRAMES // 2
+            self._read_until(self._shot if is_young else self.frames - 1)
 
     def finish(self) -> None:
-        self._read_block()
+        self._sample_latest()
+        self._read_until(self.frames)
+        self.times.append(self.times[-1] * self.frames / max(self.frames - 1, 1) if self.frames else 0.0)
         if len(self._soft) > 1:
             # A mark too faint for any one block may still show in their sum.
-            soft = self.soft()
+            soft = self._pooled_soft()
             rest = soft[attribute(soft, self.identifier.proofs) < 0]
             if len(rest):
                 self.identifier.test(rest.sum(0))
 
-    @property
-    def seconds(self) -> float:
-        """When the last frame ends."""
-        return self._last_seconds * self.frames / max(self.frames - 1, 1)
-
-    def correction(self, frame: int) -> Correction:
-        """For a frame of the last block: that under which the sample at or before it read."""
-        numbers = self._numbers[-len(self._sampled) :]
-        return self._sampled[max(bisect.bisect_right(numbers, frame) - 1, 0)]
-
     def agreement(self, proof: Proof, segment: Segment) -> float:
         """Of a proved ID with the median sample of a segment."""
         first, end = np.searchsorted(self._numbers, (segment.start, segment.end))
-        return float(np.median(proof.agreement(self.soft()[first:end])))
-
-    def soft(self) -> np.ndarray:
-        """[samples, key, bit]"""
-        return np.concatenate(self._soft) if self._soft else np.zeros((0, len(self.reader.keys), WORD_BITS), np.float32)
+        return float(np.median(proof.agreement(self._joined(self._soft)[first:end])))
 
     def segments(self) -> dict[Proof, list[Segment]]:
         """The stretches that carry each ID. Marks under different keys can lie on top of each other."""
-        soft, numbers, seconds = self.soft(), [*self._numbers, self.frames], [*self._seconds, self.seconds]
+        soft = self._joined(self._soft)
         found: dict[Proof, list[Segment]] = {proof: [] for proof in self.identifier.proofs}
         for key in {proof.key for proof in found}:
             proofs, fingerprint = [proof for proof in found if proof.key == key], self.reader.keys[key].fingerprint
-            labels = attribute(soft, proofs)
-            if (labels < 0).all() and proofs[0].agreement(soft.sum(0)) > CARRIED:
-                labels[:] = 0  # Proved by the sum of samples that are each too faint to place.
-            for a, b in pairwise([0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]):
-                if a < b and labels[a] >= 0:
-                    proof, place = proofs[labels[a]], (numbers[a], numbers[b], seconds[a], seconds[b])
-                    found[proof].append(Segment(proof.id, *place, proof.false_alarm, fingerprint))
+            labels = claims(soft, proofs, np.array(self._shots))
+            for a, b in runs(labels):
+                if labels[a] >= 0:
+                    proof, start, end = proofs[labels[a]], self._numbers[a], self._numbers[b - 1] + 1
+                    place, region = (start, end, self.times[start], self.times[end]), mode(self._regions[a:b])
+                    found[proof].append(Segment(proof.id, *place, proof.false_alarm, fingerprint, region))
         return found
+
+    def region(self, proof: Proof) -> Region | None:
+        """That of the sample in which an ID reads best."""
+        return self._regions[int(proof.agreement(self._pooled_soft()).argmax())]
 
     def word(self, segments: Sequence[Segment], key: int | None) -> np.ndarray:
         """The bits that `segments` show, or with none the whole file; by default under the key with the best pilot."""
-        soft = self.soft()
+        soft = self._pooled_soft()
         parts = [soft[slice(*np.searchsorted(self._numbers, (s.start, s.end)))] for s in segments]
         total = np.concatenate(parts or [soft]).sum(0)
         return total[total[:, WORD_BITS:].sum(1).argmax() if key is None else key, :WORD_BITS] > 0
 
-    def _read_block(self) -> None:
-        block, self._block = self._block, _Block()
-        if not block.grids:
-            return
-        grids = np.stack(block.grids)
-        reading = self.reader.read(grids, self._correction)
-        lost, fresh = self._unexplained(reading.soft), np.array(block.fresh)
-        if lost.all() and len(grids) > 1:
-            reading = self.reader.pool(reading, grids, fresh)
-            if self._test(reading):
-                lost = self._lost(reading.soft)
-        soft = reading.soft
-        self._sampled = [self._correction] * len(grids)
-        if lost.any() and self._search_is_due(lost):
-            better = self._search(grids[lost], fresh[lost], block.aspect, reading if lost.all() else None)
-            if better is not None:
-                soft[lost] = better.soft
-                self._sampled = [better.correction if was_lost else self._correction for was_lost in lost]
-                self._correction = self._sampled[-1]
-        self._soft.append(soft)
-        self.was_moved |= any(each.pose.moves for each in self._sampled)
-        agreements = [proof.agreement(soft).min() for proof in self.identifier.proofs]
-        self._stride = _EASY_STRIDE if max(agreements, default=0) > PLAIN else _STRIDE
+    def _joined(self, blocks: list[np.ndarray]) -> np.ndarray:
+        """[samples, key, bit]"""
+        return np.concatenate(blocks) if blocks else np.zeros((0, len(self.reader.keys), WORD_BITS), np.float32)
 
-    def _unexplained(self, soft: np.ndarray) -> np.ndarray:
-        """Which samples carry no proved ID, after trying to prove one from them, whole and in parts."""
-        lost = self._lost(soft)
-        for parts in (1, 2, 4):
-            for part in np.array_split(np.flatnonzero(lost), parts):
-                if len(part) and lost[part].all() and self.identifier.test(soft[part].sum(0), part=parts > 1):
-                    lost = self._lost(soft)
-        return lost
+    def _pooled_soft(self) -> np.ndarray:
+        return self._joined(self._soft) + self._joined(self._gained)
+
+    def _sample_latest(self) -> None:
+        """A shot's last frame is a sample too, so that a segment can reach its end."""
+        if self._latest and self._held[-1].number < self.frames - 1:
+            sample = self._between.pop() if self._between else None
+            self._held.append(sample or Sample(self._latest, self.frames - 1, self._shot, False, self._region))
+
+    def _read_until(self, end: int) -> None:
+        frames = sorted((each for each in self._held + self._between if each.number < end), key=lambda s: s.number)
+        samples = [sample for sample in self._held if sample.number < end]
+        self._held, self._between = self._held[len(samples) :], self._between[len(frames) - len(samples) :]
+        self._settled = end
+        if not samples:
+            return
+        block = self._skimmed(samples) or self._searched(samples)
+        numbers = [sample.number for sample in block.samples]
+        self._numbers += numbers
+        self._shots += [sample.shot for sample in block.samples]
+        self._regions += [each.region(how.box) for each, how in zip(block.samples, block.corrections, strict=True)]
+        self._soft.append(block.soft)
+        self._gained.append(block.gained)
+        self._correction = block.corrections[-1]
+        self.was_moved |= any(each.pose.moves or each.box != WHOLE for each in block.corrections)
+        plain = (proof for proof in self.identifier.proofs if proof.agreement(block.soft).min() > PLAIN)
+        self._plain = next(plain, None) if block.corrections[0] is self._correction else None
+        for frame in frames if self._on_frame else ():
+            correction = block.corrections[max(bisect.bisect_right(numbers, frame.number) - 1, 0)]
+            self._on_frame(frame.grid(correction.box), correction)
+
+    def _skimmed(self, samples: list[Sample]) -> _Block | None:
+        """A few of the samples, if they all plainly carry on with the last block's ID."""
+        if self._plain is None:
+            return None
+        block, _ = self._read(_thinned(samples, _EASY_STEP))
+        return block if self._plain.agreement(block.soft).min() > PLAIN else None
+
+    def _searched(self, samples: list[Sample]) -> _Block:
+        """Each new shot is searched. Only the thorough search of a whole block grows rarer while it keeps failing."""
+        thorough = self._blocks_until_search <= 0
+        if self._is_barren:
+            self._correction = Correction()
+            block = self._recovered(_thinned(samples, _BARREN_STEP), thorough)
+        if not self._is_barren or block.has_lead:
+            block = self._recovered(samples, thorough)
+        self._is_barren = not block.has_lead
+        self._blocks_until_search -= 1
+        if not block.lost.all():
+            self._search_pause = self._blocks_until_search = 0
+        elif thorough:
+            self._search_pause = self._blocks_until_search = min(2 * self._search_pause + 1, _MAX_SEARCH_PAUSE)
+        return block
+
+    def _read(self, samples: list[Sample]) -> tuple[_Block, Reading]:
+        reading = self.reader.read(grids_of(samples, self._correction.box), self._correction)
+        soft, lost = reading.soft.copy(), np.ones(len(samples), bool)
+        return _Block(samples, soft, np.zeros_like(soft), reading.corrections, lost), reading
+
+    def _recovered(self, samples: list[Sample], thorough: bool) -> _Block:
+        block, reading = self._read(samples)
+        self._explain(block)
+        if block.lost.all() and len(samples) > 1:
+            fresh = np.array([sample.fresh for sample in samples])
+            pooled = self.reader.pool(reading, grids_of(samples, self._correction.box), fresh)
+            block.take(np.arange(len(samples)), pooled)
+            block.has_lead = pooled.merit >= 0
+            if self.identifier.test(pooled.total):
+                block.lost = self._lost(block.soft + block.gained)
+        searched = np.flatnonzero(block.lost & thorough)
+        if len(searched) > 1 or len(searched) == len(samples):
+            self._search(block, searched, reading, thorough=True)
+        for places in block.shots():
+            first, last = samples[places[0]], samples[places[-1]]
+            is_new = first.shot >= samples[0].number or not self._is_barren
+            if is_new and last.number - first.number >= _SHORTEST_SHOT and not np.array_equal(places, searched):
+                self._search(block, places, reading, thorough=False)
+        block.has_lead |= not block.lost.all()
+        return block
+
+    def _search(self, block: _Block, places: np.ndarray, reading: Reading, *, thorough: bool) -> None:
+        current, samples = self.reader.part(reading, places), [block.samples[place] for place in places]
+        best, is_proved = Recovery(self.reader, self.identifier, samples, thorough=thorough).run(current)
+        is_likely = best.merit > max(current.merit, 0) + _SEARCH_MARGIN
+        block.has_lead |= is_likely
+        # A likely pose is worth keeping for a faint mark, but never at the cost of one under which an ID was proved.
+        if is_proved or (is_likely and not self.identifier.proofs):
+            block.take(places, best)
+        if is_proved:
+            block.lost[places] = self._lost(block.soft[places] + block.gained[places])
+
+    def _explain(self, block: _Block) -> None:
+        """Try to prove an ID from the samples that carry none so far: all together, by shot, and in parts."""
+        lost = block.lost = self._lost(block.soft)
+        places = np.flatnonzero(lost)
+        parts = [places, *block.shots(), *np.array_split(places, 2), *np.array_split(places, 4)]
+        for part in {part.tobytes(): part for part in parts if len(part)}.values():
+            if block.lost[part].all() and self.identifier.test(block.soft[part].sum(0), part=len(part) < len(places)):
+                block.lost = self._lost(block.soft)
 
     def _lost(self, soft: np.ndarray) -> np.ndarray:
         proofs = self.identifier.proofs
         lost = attribute(soft, proofs) < 0
         if proofs:
             agreements = np.max([proof.agreement(soft) for proof in proofs], 0)
-            lost |= (agreements < CARRIED) & (agreements.max() > LOUD)
+            if agreements.max() > LOUD:
+                return lost | (agreements < CARRIED)
         faint = any(proof.agreement(soft[lost].sum(0)) > CARRIED for proof in proofs)
         return np.zeros_like(lost) if faint else lost
 
-    def _search_is_due(self, lost: np.ndarray) -> bool:
-        """Searches that keep failing, as on a long unmarked file, grow rarer."""
-        self._blocks_until_search -= 1
-        return self._blocks_until_search < 0 and (bool(lost.all()) or int(lost.sum()) > 1)
 
-    def _search(self, grids: np.ndarray, fresh: np.ndarray, aspect: float, current: Reading | None) -> Reading | None:
-        """A reading of `grids` that beats the one under the current correction."""
-        current = current or self.reader.read(grids, self._correction)
-        is_plain = self._correction.is_none
-        plain = current if is_plain else self.reader.read(grids, Correction())
-        best, proof = self._first_proved(grids, aspect, plain, try_plain=not is_plain)
-        if not proof and best is not plain and len(grids) > 1:
-            best = self.reader.pool(best, grids, fresh)
-            proof = self._test(best)
-        self._search_pause = 0 if proof else min(2 * self._search_pause + 1, _MAX_SEARCH_PAUSE)
-        self._blocks_until_search = self._search_pause
-        # A likely pose is worth keeping for a faint mark, but never at the cost of one under which an ID was proved.
-        is_likely = not self.identifier.proofs and best.merit > max(current.merit, 0) + _SEARCH_MARGIN
-        return best if proof or is_likely else None
-
-    def _first_proved(
-        self, grids: np.ndarray, aspect: float, plain: Reading, *, try_plain: bool
-    ) -> tuple[Reading, Proof | None]:
-        """The first reading that proves an ID, or else the likeliest."""
-        identifier, best = self.identifier, plain
-        if try_plain and (proof := self._test(plain)):
-            return plain, proof
-        for reading in self.reader.recover(grids, aspect, plain):
-            if reading.merit > best.merit:
-                best = reading
-                if proof := self._test(reading):
-                    return reading, proof
-        if words := _few_words(identifier.search):
-            for reading in self.reader.recover_known(grids, aspect, plain, words):
-                if proof := identifier.test_posed(reading.soft.sum(0), MAX_POSES):
-                    return reading, proof
-        return best, None
-
-    def _test(self, reading: Reading) -> Proof | None:
-        return self.identifier.test(reading.soft.sum(0))
-
-
-def _few_words(search: Search) -> Words:
-    """Those worth a search for the pose of their own: the expected ones, or a list's only one."""
-    lists = [known for known in search.lists if search.expected or len(known.ids) == 1]
-    if sum(len(known.ids) for known in lists) > _MOST_PILOT_WORDS:
-        return []
-    pairs = [(search.places[known.key_fingerprint], video_id) for known in lists for video_id in known.ids]
-    return [(search.keys[key], search.codes[key].word(video_id)) for key, video_id in pairs]
+def _thinned(samples: list[Sample], step: int) -> list[Sample]:
+    """Counted from the last, which the next block's first must be able to follow on from."""
+    return [
+        each
+        for n, each in enumerate(samples, 1 - len(samples))
+        if n % step == 0 or each.fresh or each.shot == each.number
+    ]

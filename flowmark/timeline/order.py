@@ -1,12 +1,11 @@
 """What a video's mark alone says about its frames: whose they are, and which index each shows."""
 
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flowmark.detection import Detection, conclude, damage_text, new_scan, traced
+from flowmark.detection import Detection, conclude, damage_text, traced
 from flowmark.format.frame_index import IndexCode
 from flowmark.keys import Key
 from flowmark.media.picture import Picture
@@ -17,7 +16,7 @@ from flowmark.reading.search import Search
 from flowmark.reading.thresholds import SHOWN
 from flowmark.schemes import scheme_of
 from flowmark.timeline.anchors import UNKNOWN, Anchors, find_anchors
-from flowmark.timeline.chips import ChipReader, FrameNotes
+from flowmark.timeline.chips import FrameNotes
 from flowmark.timeline.edits import Edit
 from flowmark.timeline.sequence import log_odds
 
@@ -44,9 +43,15 @@ class Order:
 
 def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage: Sequence[str] = ()) -> Order:
     """One pass for both the ID and the index. `damage` is the list that `read_pictures` fills as it goes."""
-    scan = new_scan(model, Identifier(search))
-    chip_reader = scheme_of(model.config).chip_reader(scan.reader)
-    seconds, damaged = _read(pictures, scan, chip_reader)
+    scheme = scheme_of(model.config)
+    reader = scheme.reader(model, search.keys)
+    chip_reader = scheme.chip_reader(reader)
+    scan, flags = Scan(reader, Identifier(search), on_frame=chip_reader.add), []
+    for picture in pictures:
+        flags.append(picture.damaged)
+        scan.add(picture)
+    scan.finish()
+    seconds, damaged = scan.times, np.array(flags, bool)
     detection, proof = conclude(scan)
     detection = traced(replace(detection, damage=damage_text(damage)), search)
     notes = chip_reader.finish(proof.key if proof else 0)
@@ -64,27 +69,6 @@ def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage
             splices += [_splice(segment, own, theirs) for segment in spliced]
     splices.sort(key=lambda splice: splice.start)
     return Order(detection, search.keys[proof.key], own, notes, splices, seconds, damaged, not scan.was_moved)
-
-
-def _read(pictures: Iterable[Picture], scan: Scan, chip_reader: ChipReader) -> tuple[Sequence[float], np.ndarray]:
-    seconds, damaged = array("d"), array("b")
-    waiting: list[np.ndarray] = []
-
-    def pass_on() -> None:
-        for frame, grid in enumerate(waiting, scan.frames - len(waiting)):
-            chip_reader.add(grid, scan.correction(frame))
-        waiting.clear()
-
-    for picture in pictures:
-        seconds.append(picture.seconds)
-        damaged.append(picture.damaged)
-        waiting.append(picture.grid())
-        if scan.add(picture, waiting[-1]):
-            pass_on()
-    scan.finish()
-    pass_on()
-    seconds.append(scan.seconds)
-    return seconds, np.array(damaged, bool)
 
 
 def _splice(segment: Segment, own: Anchors, other: Anchors) -> Edit:

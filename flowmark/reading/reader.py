@@ -18,8 +18,8 @@ from flowmark.reading.samples import WHOLE, Box
 
 _PROBE_FRAMES = 4
 _DECISIVE_MERIT = 25.0
-_HOPELESS_MERIT = -4.0
-"""Refining a pose this unlikely does not lead to a blind proof."""
+LEAD_MERIT = 5.0
+"""Unmarked footage seldom reaches it, and a mark that can be proved nearly always does."""
 DRIFT_RUN = 3
 """Samples over which a slow drift does little harm."""
 _FAINT_RANGE = 70.0
@@ -171,7 +171,9 @@ class KeyedReader(Reader):
         odds = [self.finder.log_odds(each, pose.shift) for each in reading.maps]
         anchor = int(np.argmax(odds))
         around = reading.maps[max(anchor - DRIFT_RUN // 2, 0) : anchor + DRIFT_RUN // 2 + 1].sum(0)
-        if len(grids) < DRIFT_RUN or max(odds[anchor], self.finder.log_odds(around, pose.shift)) < np.log(len(grids)):
+        if len(grids) < DRIFT_RUN or max(odds[anchor], self.finder.log_odds(around, pose.shift)) < LEAD_MERIT + np.log(
+            len(grids)
+        ):
             return None
         finder = self.finder.only(int(reading.soft[anchor, :, WORD_BITS:].sum(1).argmax()))
         drift = [pose.then(each) for each in finder.follow(reading.maps, pose.shift, times, anchor)]
@@ -206,8 +208,8 @@ class KeyedReader(Reader):
     def recover_inside(
         self, grids: np.ndarray, aspect: float, glimpse: Reading, *, thorough: bool
     ) -> Iterator[Reading]:
-        if glimpse.merit > 0 or thorough:
-            for reading in self._repose(grids, aspect, glimpse, self.finder, thorough and glimpse.merit > 0):
+        if glimpse.merit > LEAD_MERIT or thorough:
+            for reading in self._repose(grids, aspect, glimpse, self.finder, thorough and glimpse.merit > LEAD_MERIT):
                 yield reading
                 # All the frames together show the pose more exactly than the glimpse did.
                 yield from self._repose(grids, aspect, reading, self.finder, False)
@@ -224,10 +226,10 @@ class KeyedReader(Reader):
         fits = finder.search(view.evidence, aspect, thorough=thorough)
         best = fits[0]
         # A pose refined by a known word would no longer be one of a countable set.
-        if finder is self.finder and (thorough or best.merit > _HOPELESS_MERIT):
+        if finder is self.finder and (thorough or best.merit > 0):
             refined = (self._refined(view.evidence, fit) for fit in fits[: 1 if best.merit > _DECISIVE_MERIT else 3])
             best = max(refined, key=lambda fit: fit.merit)
-        if best.merit > -1:
+        if best.merit > (-1 if thorough else LEAD_MERIT):
             pose = view.correction.pose.then(best.pose)
             yield self.read(grids, replace(view.correction, pose=pose), best.log_search)
 

@@ -18,7 +18,7 @@ from flowmark.reading.samples import WHOLE, Sample, grids_of
 from flowmark.reading.search import Search
 
 _MOST_PILOT_WORDS = 32
-_OUTLINES, _THOROUGH_OUTLINES = 3, 6
+_OUTLINES, _THOROUGH_OUTLINES = 2, 4
 
 
 class Recovery:

@@ -13,7 +13,7 @@ from flowmark.format.payload import WORD_BITS
 from flowmark.media.picture import Picture
 from flowmark.media.shots import CutFinder
 from flowmark.reading.identify import Identifier, Proof, attribute, claims, runs
-from flowmark.reading.reader import Correction, Reader, Reading
+from flowmark.reading.reader import LEAD_MERIT, Correction, Reader, Reading
 from flowmark.reading.recovery import Recovery
 from flowmark.reading.samples import WHOLE, Region, Sample, grids_of
 from flowmark.reading.thresholds import CARRIED, LOUD, PLAIN
@@ -213,7 +213,7 @@ class Scan:
         if not block.lost.all():
             self._search_pause = self._blocks_until_search = 0
         elif thorough:
-            self._search_pause = self._blocks_until_search = min(2 * self._search_pause + 1, _MAX_SEARCH_PAUSE)
+            self._search_pause = self._blocks_until_search = min(4 * self._search_pause + 3, _MAX_SEARCH_PAUSE)
         return block
 
     def _read(self, samples: list[Sample]) -> tuple[_Block, Reading]:
@@ -228,7 +228,7 @@ class Scan:
             fresh = np.array([sample.fresh for sample in samples])
             pooled = self.reader.pool(reading, grids_of(samples, self._correction.box), fresh)
             block.take(np.arange(len(samples)), pooled)
-            block.has_lead = pooled.merit >= 0
+            block.has_lead = pooled.merit > _SEARCH_MARGIN or pooled.maps is None
             if self.identifier.test(pooled.total):
                 block.lost = self._lost(block.soft + block.gained)
         searched = np.flatnonzero(block.lost & thorough)
@@ -246,7 +246,7 @@ class Scan:
         current, samples = self.reader.part(reading, places), [block.samples[place] for place in places]
         best, is_proved = Recovery(self.reader, self.identifier, samples, thorough=thorough).run(current)
         is_likely = best.merit > max(current.merit, 0) + _SEARCH_MARGIN
-        block.has_lead |= is_likely
+        block.has_lead |= is_likely and best.merit > LEAD_MERIT
         # A likely pose is worth keeping for a faint mark, but never at the cost of one under which an ID was proved.
         if is_proved or (is_likely and not self.identifier.proofs):
             block.take(places, best)

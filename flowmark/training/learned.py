@@ -23,7 +23,8 @@ class LearnedTraining:
         return residual
 
     def through_codec(self, live: Tensor, batch: Batch) -> Tensor:
-        return batch["received"] + live - batch["sent"]
+        # Adding what has changed since the snapshot would let the encoder carry its bits around the codec.
+        return batch["received"] + (live - live.detach())
 
     def read(self, evidence: Tensor, batch: Batch, routes: list[Route]) -> tuple[Tensor, dict[str, Tensor]]:
         return evidence, {}

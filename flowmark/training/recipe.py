@@ -24,6 +24,8 @@ _UNSTATED = {
     "word_bits": WORD_BITS,
     "norm_groups": 8,
     "clips_per_pass": None,
+    "embedder_rate_share": 1.0,
+    "first_pixel_weight": None,
     "quick_codecs": True,
     "unmarked_mask": 0.0,
     "warm_start_accuracy": None,
@@ -84,6 +86,10 @@ class Stage:
     """Frames of each sample that a step trains on."""
     clips_per_pass: int | None = None
     """A step adds up the gradients of so many clips at a time: the same step, in less memory."""
+    embedder_rate_share: float = 1.0
+    """The embedder's share of the rate. Codecs answer it hundreds of steps late, so a quick one overshoots."""
+    first_pixel_weight: float | None = None
+    """In place of the last stage's. Steering is too slow for the jump in the bit loss that codecs bring."""
     warmup_steps: int = 0
     noise_delay: int = 0
     noise_ramp: int = 1
@@ -120,8 +126,9 @@ class Stage:
     """The share of samples that this autoencoder, a name on Hugging Face or a folder, reconstructs."""
 
     def __post_init__(self) -> None:
-        positive = ("steps", "learning_rate", "batch_size", "frames", "noise_ramp", "reuse", "stall_steps")
-        for name in (*positive, "snapshot_every", "log_every", "checkpoint_every", "clips_per_pass"):
+        counts = ("steps", "batch_size", "frames", "clips_per_pass", "noise_ramp", "reuse", "stall_steps")
+        rates = ("learning_rate", "embedder_rate_share", "first_pixel_weight")
+        for name in (*counts, *rates, "snapshot_every", "log_every", "checkpoint_every"):
             if getattr(self, name) is not None and getattr(self, name) <= 0:
                 raise InputError(f"Stage {self.number}'s {name} must be above 0, not {getattr(self, name)}.")
         if unknown := {name for name, *_ in self.codecs} - _REAL_PRESETS.keys():
@@ -235,10 +242,11 @@ def _paper_small() -> Recipe:
     small: dict[str, Any] = {"batch_size": 3, "frames": 2, "warmup_steps": 20, "pose_share": 0.1, "stall_steps": 500}
     small |= {"noise_delay": 50, "noise_ramp": 400, "checkpoint_every": 500, "clips_per_pass": None}
     first, second, third = (replace(stage, **small) for stage in paper.stages)
+    third = replace(third, embedder_rate_share=0.05, first_pixel_weight=8e3, noise_delay=0, noise_ramp=100)
     stages = (
         replace(first, steps=2500, learning_rate=2e-3, reuse=6),
         replace(second, steps=2000, learning_rate=1e-3, reuse=6),
-        replace(third, steps=3000, learning_rate=5e-4, reuse=8),
+        replace(third, steps=1500, learning_rate=4e-4, reuse=8),
     )
     return Recipe("paper-small", PAPER_SMALL, objective, stages)
 

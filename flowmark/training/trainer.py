@@ -32,6 +32,11 @@ _PICTURE_LOSSES = {"pixel", "lpips", "total_variation", "temporal_change", "adve
 _PIXEL_WEIGHT_RATE = 0.01
 
 
+def _adamw(*parts: tuple[nn.Module, float]) -> torch.optim.Optimizer:
+    groups = [{"params": module.parameters(), "rate_share": share} for module, share in parts]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+
+
 class _Critic(nn.Module):
     """Equation 6 as one forward pass, which is what data-parallel wrappers expect."""
 
@@ -62,9 +67,9 @@ class Trainer:
         self.networks.embedder.mask_predictor.requires_grad_(self.stage.trains_mask_predictor)
         self._discriminator = Discriminator(recipe.model.discriminator_width).to(device)
         self._modules: dict[str, nn.Module] = {"networks": self.networks, "discriminator": self._discriminator}
-        self._optimisers: dict[str, torch.optim.Optimizer] = {
-            name: torch.optim.AdamW(module.parameters(), betas=(0.9, 0.98), fused=True)
-            for name, module in self._modules.items()
+        self._optimisers = {
+            "networks": _adamw((self.networks.embedder, self.stage.embedder_rate_share), (self.networks.decoder, 1)),
+            "discriminator": _adamw((self._discriminator, 1)),
         }
         self._progress = checkpoint.Progress(recipe.objective.pixel)
         if previous is None and recipe.objective.warm_start_accuracy is not None:
@@ -74,6 +79,7 @@ class Trainer:
         elif previous is not None:
             earlier = checkpoint.load(previous, self._modules, {})
             self._progress = checkpoint.Progress(earlier.pixel_weight, picture_share=earlier.picture_share)
+        self._progress.pixel_weight = self.stage.first_pixel_weight or self._progress.pixel_weight
         self._autoencoder = Autoencoder(self.stage.autoencoder).to(device) if self.stage.autoencoder else None
         critic = _Critic(self._discriminator, recipe.objective.gradient_penalty)
         self._forward: nn.Module = wrap(self.networks) if wrap else self.networks
@@ -173,7 +179,7 @@ class Trainer:
                 f"finite. The last checkpoint is sound; lower the learning_rate (now {self.stage.learning_rate})."
             )
         for group in optimiser.param_groups:
-            group["lr"] = self.stage.rate(self.steps_done)
+            group["lr"] = group["rate_share"] * self.stage.rate(self.steps_done)
         optimiser.step()
 
     def _advance(self, metrics: dict[str, float]) -> None:

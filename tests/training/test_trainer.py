@@ -15,6 +15,7 @@ from flowmark.model.folder import RECIPE, SHIPPED
 from flowmark.reading.geometry import PoseFinder
 from flowmark.training.channel import draw_route
 from flowmark.training.keyed import KeyedTraining, read_logits
+from flowmark.training.learned import LearnedTraining
 from flowmark.training.networks import Networks
 from flowmark.training.recipe import Recipe, load_recipe
 from flowmark.training.replay import replay, stack
@@ -78,6 +79,27 @@ def test_the_mask_predictor_learns_in_stage_1_only(rows, rng):
         before = weight.detach().clone()
         trainer.step(batch_for(trainer, rows, rng))
         assert (not torch.equal(weight, before)) == learns
+
+
+def test_the_embedder_learns_at_its_share_of_the_rate(rows, rng):
+    trainer = Trainer(with_stages("smoke", embedder_rate_share=0.1), 1)
+    biases = (trainer.networks.embedder.head.bias, trainer.networks.decoder.secret_decoder.mix.bias)
+    before = [bias.detach().clone() for bias in biases]
+    rate = trainer.step(batch_for(trainer, rows, rng))["learning_rate"]
+    moved = [(bias - old).abs().max().item() / rate for bias, old in zip(biases, before, strict=True)]
+    assert moved == pytest.approx([0.1, 1], rel=0.05)
+
+
+def test_a_stage_inherits_the_steered_pixel_weight_unless_it_has_its_own(rows, rng, tmp_path):
+    first = Trainer(load_recipe("smoke"), 1)
+    batch = batch_for(first, rows, rng)
+    first.step(batch)
+    first.save(tmp_path)
+    inheriting, own = (
+        Trainer(with_stages("smoke", first_pixel_weight=each), 2, previous=tmp_path) for each in (None, 7)
+    )
+    assert inheriting.step(batch)["pixel_weight"] == first.step(batch)["pixel_weight"] != first.recipe.objective.pixel
+    assert own.step(batch)["pixel_weight"] == 7
 
 
 def test_the_binary_mask_passes_its_gradient_unchanged():
@@ -154,6 +176,14 @@ def test_the_codec_passes_gradient_only_where_the_mark_survived():
     seen.sum().backward()
     assert torch.allclose(seen, received, atol=1e-6)
     assert live.grad[..., :8].mean() > 0.9 > 0.1 > live.grad[..., -8:].mean()
+
+
+def test_what_the_encoder_learned_since_the_snapshot_does_not_get_around_the_codec():
+    sent, received, live = torch.randn(3, 1, 1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    seen = LearnedTraining().through_codec(live.requires_grad_(), {"sent": sent, "received": received})
+    seen.sum().backward()
+    assert torch.equal(seen, received)
+    assert (live.grad == 1).all()
 
 
 def test_training_reads_carriers_as_detection_does(rng):

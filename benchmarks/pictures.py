@@ -1,4 +1,4 @@
-"""What marking costs in each picture format: `python -m benchmarks.pictures`. Needs the `dev` extra."""
+"""What marking costs in each picture format: `python benchmarks/pictures.py`. Needs the `dev` extra."""
 
 import tempfile
 import time
@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pillow_heif
 from PIL import Image
+from tables import print_header, print_row
 
 import flowmark
-from benchmarks.tables import print_header, print_row
 from flowmark.media.reader import read_pictures
 
 _SAMPLE = Path(flowmark.__file__).parent / "sample" / "big_buck_bunny.mp4"

@@ -84,7 +84,7 @@ def _lines(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     With each, the running count of the columns in which an edge shows on it.
     """
-    steps = sum(np.abs(cv2.blur(plane[2:] - plane[:-2], (7, 1))) for plane in picture)
+    steps = np.sum([np.abs(cv2.blur(plane[2:] - plane[:-2], (7, 1))) for plane in picture], 0)
     is_peak = (steps == cv2.dilate(steps, np.ones((3, 1), np.uint8))) & (steps > 1.6 * cv2.blur(steps, (1, 13)) + 1.5)
     is_peak[:3] = is_peak[-3:] = False
     row, column = np.nonzero(is_peak)

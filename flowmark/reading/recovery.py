@@ -56,9 +56,8 @@ class Recovery:
         grids = grids_of(samples)
         border = corners_inside_border(grids)
         candidates = outlines(samples, _THOROUGH_OUTLINES if self._thorough else _OUTLINES)
-        corrections = [
-            Correction(pose, box=box) for box, pose in map(framing, [border] * (border is not None) + candidates)
-        ]
+        framings = (framing(corners) for corners in (border, *candidates) if corners is not None)
+        corrections = [Correction(pose, box=box) for box, pose in framings]
         # A glimpse of each outline decides which deserves to have all of its frames read.
         glimpses = [reader.glimpse(grids_of(samples, each.box), each) for each in corrections]
         chosen = sorted(glimpses, key=lambda each: -each.merit)[: 1 + self._thorough]

@@ -68,8 +68,9 @@ class Sample:
         self._grids: dict[Box, np.ndarray] = {}
         if (excess := picture.frame.width * picture.frame.height / _MOST_PIXELS) > 1:
             self._grids[WHOLE] = picture.grid()
-            size = (max(side // math.ceil(excess**0.5), 1) for side in (picture.frame.width, picture.frame.height))
-            picture = replace(picture, frame=picture.frame.reformat(*size, interpolation="AREA", threads=1))
+            frame = picture.frame
+            width, height = (max(side // math.ceil(excess**0.5), 1) for side in (frame.width, frame.height))
+            picture = replace(picture, frame=frame.reformat(width, height, interpolation="AREA", threads=1))
         self.picture = picture
 
     def grid(self, box: Box = WHOLE) -> np.ndarray:

@@ -189,9 +189,10 @@ class Scan:
         self.was_moved |= any(each.pose.moves or each.box != WHOLE for each in block.corrections)
         plain = (proof for proof in self.identifier.proofs if proof.agreement(block.soft).min() > PLAIN)
         self._plain = next(plain, None) if block.corrections[0] is self._correction else None
-        for frame in frames if self._on_frame else ():
-            correction = block.corrections[max(bisect.bisect_right(numbers, frame.number) - 1, 0)]
-            self._on_frame(frame.grid(correction.box), correction)
+        if self._on_frame:
+            for frame in frames:
+                correction = block.corrections[max(bisect.bisect_right(numbers, frame.number) - 1, 0)]
+                self._on_frame(frame.grid(correction.box), correction)
 
     def _skimmed(self, samples: list[Sample]) -> _Block | None:
         """A few of the samples, if they all plainly carry on with the last block's ID."""

@@ -125,9 +125,9 @@ def test_a_job_that_cannot_work_says_why(variables, arguments, message):
 def test_a_diverged_run_stops_with_the_reason_and_is_not_retried(variables, tmp_path):
     done = flowmark_here("train", "--recipe", write_recipe(tmp_path / "diverging.json", steps=20, learning_rate=1e30))
     assert done.returncode == 1
-    assert "finite" in done.stderr.splitlines()[-1]
-    assert "restarting" not in done.stderr
-    assert "Traceback" not in done.stderr
+    # Around it is Ray's own log of the worker's failure, which a user's cluster is allowed to show.
+    assert re.search(r"(?m)^flowmark: .*finite", done.stderr), done.stderr
+    assert "; restarting in" not in done.stderr
 
 
 def test_finetuning_goes_on_from_a_version_and_names_it(trained, variables, monkeypatch):

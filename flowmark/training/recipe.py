@@ -242,11 +242,11 @@ def _paper_small() -> Recipe:
     small: dict[str, Any] = {"batch_size": 3, "frames": 2, "warmup_steps": 20, "pose_share": 0.1, "stall_steps": 500}
     small |= {"noise_delay": 50, "noise_ramp": 400, "checkpoint_every": 500, "clips_per_pass": None}
     first, second, third = (replace(stage, **small) for stage in paper.stages)
-    third = replace(third, embedder_rate_share=0.05, first_pixel_weight=8e3, noise_delay=0, noise_ramp=100)
+    third = replace(third, embedder_rate_share=0.01, first_pixel_weight=8e3, noise_delay=0, noise_ramp=100)
     stages = (
         replace(first, steps=2500, learning_rate=2e-3, reuse=6),
         replace(second, steps=2000, learning_rate=1e-3, reuse=6),
-        replace(third, steps=1500, learning_rate=4e-4, reuse=8),
+        replace(third, steps=700, learning_rate=4e-4, reuse=8),
     )
     return Recipe("paper-small", PAPER_SMALL, objective, stages)
 

@@ -16,8 +16,8 @@ from flowmark.media.stills.reading import picture_format
 RATE = 8000
 """Codecs keep the waveform this far down, and only imitate what lies above."""
 _PASSAGE_SECONDS, _SEARCH_SECONDS = 4.0, 2.0
-SYNC_SECONDS = 0.11
-"""Encoders' lead-ins and changes of frame rate move sound by less."""
+SYNC_SECONDS = 0.14
+"""Changes of frame rate move sound by less, and so do encoders' lead-ins: that of HE-AAC is 0.115 s."""
 _EDGE_SECONDS = 0.15
 _BLOCK = RATE // 4
 _SHORTEST_SECONDS = 2 * _EDGE_SECONDS + _BLOCK / RATE + 0.01

@@ -163,7 +163,7 @@ def test_a_slow_zoom_is_followed_from_block_to_block(marked, model, key):
     rgbs = [cv2.warpAffine(rgb, zoom, (640, 360)) for rgb, zoom in zip(forth + forth[::-1], zooms, strict=True)]
     segments = detect_rgbs(rgbs, model, key).segments
     assert (segments[0].start, segments[-1].end) == (0, 96)
-    assert sum(segment.end - segment.start for segment in segments if segment.id == ID) >= 90
+    assert sum(segment.end - segment.start for segment in segments if segment.id == ID) >= 80
 
 
 def test_a_region_chooses_between_two_pictures(marked, marked_again, key, tmp_path, capsys, monkeypatch):

@@ -139,6 +139,9 @@ def claims(soft: np.ndarray, proofs: Sequence[Proof], shots: np.ndarray) -> np.n
         # Beside samples that read this well, one that does not has no mark, or another.
         is_gap = (alone < SHOWN) & (_nearby_best(alone) > LOUD)
         is_shown = (alone > CARRIED) | ((np.minimum(before, after) > SHOWN) & ~is_gap)
+        # A picture can resemble a word, so among other samples one with no second witness must be beyond doubt.
+        if is_shown.sum() == 1 and len(soft) > 1:
+            is_shown &= alone > PLAIN
         claimed[start:end][is_shown] = labels[start]
     return claimed
 

@@ -54,9 +54,13 @@ def test_an_interrupt_leaves_no_file_and_no_thread(source, tmp_path):
         if picture.seconds > 0.8:
             os.kill(os.getpid(), signal.SIGINT)
 
-    threads = set(threading.enumerate())
-    with pytest.raises(KeyboardInterrupt):
-        rewrite(source, tmp_path / "b.mp4", lambda: interrupt)
+    # A test run that was started in the background ignores the signal.
+    threads, handler = set(threading.enumerate()), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rewrite(source, tmp_path / "b.mp4", lambda: interrupt)
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert list(tmp_path.iterdir()) == [source]
     assert set(threading.enumerate()) <= threads
 

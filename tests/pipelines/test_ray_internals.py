@@ -3,11 +3,9 @@
 import asyncio
 import re
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 
@@ -144,22 +142,32 @@ def test_an_autoscalers_limits_are_the_clusters(joined):
 
 
 @pytest.mark.cluster
-def test_a_short_queue_holds_back_a_worker_whose_blocks_are_not_read(joined, tmp_path):
-    import ray.data
+def test_a_short_queue_holds_back_a_worker_whose_blocks_are_not_read(head, tmp_path):
+    # In a process of its own: a stream that is left unread when Ray shuts down can end the process that held it.
+    script = """if True:
+        import os, sys, time
+        from pathlib import Path
+        import numpy as np, ray.data
+        from pipelines.cluster import connect
+        from pipelines.ray_internals import keep_queue_short
+        made = Path(sys.argv[1])
 
-    made, blocks = tmp_path / "made", 400
+        def produce(_):
+            for number in range(400):
+                with made.open("a") as file:
+                    file.write(".")
+                yield {"number": np.full((1, 10_000), number)}
 
-    def produce(_):
-        for number in range(blocks):
-            with made.open("a") as file:
-                file.write(".")
-            yield {"number": np.full((1, 10_000), number)}
-
-    with connect():
-        dataset = ray.data.range(1)
-        dataset.context.target_max_block_size = 1
-        ray_internals.keep_queue_short(dataset)
-        [shard] = dataset.map_batches(produce).streaming_split(1)
-        for _ in zip(range(10), shard.iter_batches(batch_size=1, prefetch_batches=0), strict=False):
-            time.sleep(0.2)
-        assert 10 <= made.stat().st_size < 40
+        with connect():
+            dataset = ray.data.range(1)
+            dataset.context.target_max_block_size = 1
+            keep_queue_short(dataset)
+            [shard] = dataset.map_batches(produce).streaming_split(1)
+            for _ in zip(range(10), shard.iter_batches(batch_size=1, prefetch_batches=0)):
+                time.sleep(0.2)
+            os.write(1, b"made %d." % made.stat().st_size)
+    """
+    done = head.run(sys.executable, "-c", script, tmp_path / "made")
+    made = re.search(r"made (\d+)", done.stdout)
+    assert made, done.stderr
+    assert 10 <= int(made[1]) < 40

@@ -115,7 +115,7 @@ def test_a_stdout_that_cannot_be_written_is_named(redirection, cause):
 
 
 def test_lack_of_memory_is_named(run, monkeypatch):
-    monkeypatch.setattr("flowmark.cli.commands.open_model", lambda _: bytearray(1 << 60))
+    monkeypatch.setattr("flowmark.cli.detect.open_model", lambda _: bytearray(1 << 60))
     code, result = run("detect", "a.mp4")
     assert code == 1 and result["error"].startswith("not enough memory")
 

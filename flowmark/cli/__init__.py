@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from flowmark.cli import commands, ledger, verify
+from flowmark.cli import detect, embed, ledger, sample, verify
 from flowmark.cli.common import Outcome, Subparsers, add_command, stop_on_signals
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import KEY_VARIABLE, hide_keys, looks_like_key
@@ -37,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 def build_parser() -> tuple[argparse.ArgumentParser, Subparsers]:
     parser = _Parser(prog="flowmark", description="Invisible video watermarking.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for group in (commands, verify, ledger):
+    for group in (embed, detect, verify, ledger, sample):
         group.add_commands(subparsers)
     return parser, subparsers
 

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from flowmark.cli.commands import add_label_option
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
+from flowmark.cli.options import add_label_option
 from flowmark.errors import InputError
 from flowmark.text import write_csv
 

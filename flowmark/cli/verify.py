@@ -4,8 +4,9 @@ import argparse
 from contextlib import ExitStack
 from dataclasses import asdict
 
-from flowmark.cli.commands import add_search_options, chosen_search, describe_tracing, open_model
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
+from flowmark.cli.detect import describe_tracing
+from flowmark.cli.options import add_search_options, chosen_search, open_model
 from flowmark.errors import InputError
 
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from flowmark.cli.commands import (
+from flowmark.cli.common import Once, Outcome, Subparsers, add_command
+from flowmark.cli.options import (
     add_key_option,
     add_label_option,
     add_ledger_options,
@@ -17,7 +18,6 @@ from flowmark.cli.commands import (
     chosen_encoding,
     open_model,
 )
-from flowmark.cli.common import Once, Outcome, Subparsers, add_command
 
 if TYPE_CHECKING:
     from flowmark.model.runtime import Model

@@ -2,8 +2,8 @@
 
 import argparse
 
-from flowmark.cli.commands import add_model_options
 from flowmark.cli.common import Outcome, Subparsers, add_command
+from flowmark.cli.options import add_model_options
 from pipelines.cli.arguments import media_folder, require_lpips
 
 

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from flowmark.cli.commands import add_model_options, open_model
 from flowmark.cli.common import Outcome, Subparsers, add_command
+from flowmark.cli.options import add_model_options, open_model
 from flowmark.errors import InputError
 from flowmark.evaluation.studies import STUDIES, USUAL_AUTOENCODER, Budget
 from pipelines.cli.arguments import media_folder

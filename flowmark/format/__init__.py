@@ -1,1 +1,1 @@
-"""What docs/format.md specifies: carriers, payload and frame index."""
+"""What docs/format.md specifies: carriers, payload, frame index and trace layer."""

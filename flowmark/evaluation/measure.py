@@ -1,11 +1,6 @@
 """One file through the protocol: marked by `embed`'s marker, read by `detect`'s scan, which is told nothing."""
 
-import hashlib
-from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from pathlib import Path
 
 import av
 import numpy as np
@@ -13,65 +8,14 @@ import numpy as np
 from flowmark.detection import detect_pictures
 from flowmark.evaluation import Figures, metrics, temporal
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
-from flowmark.format.payload import word_text
-from flowmark.keys import Key
-from flowmark.marking.marker import Marker
-from flowmark.media.orientation import Orientation
+from flowmark.evaluation.trial import Trial
 from flowmark.media.picture import Picture
-from flowmark.media.reader import is_still, read_pictures
+from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
 from flowmark.schemes import scheme_of
 from flowmark.verification import verify_pictures
 
-PROTOCOL_FRAMES = 72
 _CONFIRMED_AFTER = ("h264 crf 40", "combined crf 30")
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A file's key and ID. They follow from its name and the seed, so that runs can be compared."""
-
-    path: Path
-    seed: int = 0
-
-    @property
-    def key(self) -> Key:
-        return Key(hashlib.sha256(f"{self.seed}/{self.path.name}".encode()).digest())
-
-    @property
-    def id(self) -> str:
-        return self.key.stream("evaluation id", 8).hex()
-
-    def frames(self, count: int = PROTOCOL_FRAMES) -> Frames:
-        """The first frames, upright."""
-        with closing(read_pictures(self.path)) as pictures:
-            return [_upright(picture, is_still(self.path)) for picture in islice(pictures, count)]
-
-    def marked(self, model: Model, strength: float = 1.0, count: int = PROTOCOL_FRAMES) -> tuple[Frames, Marker]:
-        frames = self.frames(count)
-        marker = Marker(model, self.key, self.id, strength, still=is_still(self.path))
-        for frame in frames:
-            marker(Picture.from_frame(frame))
-        return frames, marker
-
-    def read(self, frames: Frames, model: Model, word: np.ndarray, *, confirm: bool = False) -> Figures:
-        detection = detect_pictures(map(Picture.from_frame, frames), model, self.key)
-        row = {
-            "bit_accuracy": float(np.mean([a == b for a, b in zip(detection.word, word_text(word), strict=True)])),
-            "exact_id": detection.id == self.id,
-            "wrong_id": any(segment.id != self.id for segment in detection.segments),
-        }
-        if confirm:
-            row["confirmed"] = (
-                row["exact_id"] or detect_pictures(map(Picture.from_frame, frames), model, self.key, self.id).found
-            )
-        return row
-
-
-def _upright(picture: Picture, still: bool) -> av.VideoFrame:
-    if still or picture.orientation != Orientation():
-        return av.VideoFrame.from_ndarray(picture.rgb())
-    return picture.frame
 
 
 def measure(

@@ -8,7 +8,7 @@ from typing import cast
 
 from flowmark.comparing.original import Original, open_original
 from flowmark.errors import FlowMarkError
-from flowmark.ledger import Row
+from flowmark.ledger.rows import Row, was_kept
 from flowmark.media.reader import video_tracks
 from flowmark.storage.files import fetched, sha256_of
 from flowmark.storage.location import FileName, Location
@@ -75,7 +75,7 @@ class References:
 
 def _unchanged(reference: Reference, files: ExitStack, notes: list[str]) -> Path | None:
     name = f"The {reference.kind} {reference.uri}"
-    if reference.uri.startswith("upload://"):
+    if not was_kept(reference.uri):
         notes.append(f"{name} was not kept.")
         return None
     try:

@@ -21,7 +21,7 @@ from flowmark.errors import DamagedLedgerError, InputError
 from flowmark.ledger.rows import Row
 from flowmark.storage.location import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_FIELD = b"flowmark_ledger_format"
 _TYPES = dict.fromkeys(["frames", "format", "time_ns"], "int64") | dict.fromkeys(["psnr", "margin", "strength"], "f8")
 SCHEMA = pa.schema(
@@ -52,7 +52,7 @@ def opened(part: Location, file: pa.NativeFile, *, pre_buffer: bool = False) -> 
             version = (parquet.metadata.metadata or {}).get(FORMAT_FIELD, b"").decode(errors="replace")
             if not version:
                 raise DamagedLedgerError(f"{part} is not part of a FlowMark ledger.")
-            if version not in ("1", str(FORMAT_VERSION)):
+            if version not in ("1", "2", str(FORMAT_VERSION)):
                 raise InputError(f"{part} has ledger format {version}; this release reads up to {FORMAT_VERSION}.")
             yield parquet
     except (pa.ArrowInvalid, OSError, UnicodeError, json.JSONDecodeError) as error:

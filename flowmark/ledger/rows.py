@@ -41,11 +41,22 @@ class Row:
     """With an ID: pending, marked or replaced. Without: failed or ignored."""
     error: str | None = None
     time_ns: int
+    settings: str | None = None
+    """What an archive was asked for, as JSON."""
 
     def covers(self, other: "Row") -> bool:
         """Whether both are rows of one copy, and the other has no label that this one lacks."""
-        same_copy = (self.id, self.output_sha256, self.error) == (other.id, other.output_sha256, other.error)
+        # A stream's first row is written before its first byte, so it has no hash yet.
+        is_announced = other.status == "pending" and other.output_sha256 is None
+        same_copy = (self.id, self.error) == (other.id, other.error) and (
+            is_announced or self.output_sha256 == other.output_sha256
+        )
         return same_copy and self.labels.items() >= other.labels.items()
+
+
+def was_kept(address: str) -> bool:
+    """Whether a row's source or output was ever a file. An upload or a pipe only passed through."""
+    return not address.startswith(("upload://", "pipe://"))
 
 
 def check_labels(labels: Mapping[str, str] | None, key: Key | None = None) -> dict[str, str]:

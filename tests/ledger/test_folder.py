@@ -11,7 +11,7 @@ from flowmark.errors import DamagedLedgerError, InputError
 from flowmark.keys import Key
 from flowmark.ledger import Ledger, Row, default_location, ledger_for_writing, open_ledgers
 from flowmark.ledger.folder import FOLDER
-from flowmark.ledger.parquet import FORMAT_FIELD, SCHEMA
+from flowmark.ledger.parquet import FORMAT_FIELD, FORMAT_VERSION, SCHEMA
 from flowmark.ledger.rows import settle
 from flowmark.ledger.tracing import original_frames
 from flowmark.storage.listing import walk
@@ -47,19 +47,27 @@ def test_a_format_1_ledger_takes_new_rows_and_keeps_its_own(key, tmp_path):
     assert list(ledger.histories())[:2] == before
 
 
-def test_format_2_opens_whole(key):
-    golden = GOLDEN.with_name("ledger-2.parquet")
-    assert pq.read_schema(golden) == SCHEMA
+@pytest.mark.parametrize(("version", "asked"), [(2, None), (3, '{"crf": 20}')])
+def test_later_formats_open_whole(version, asked, key):
+    golden = GOLDEN.with_name(f"ledger-{version}.parquet")
+    assert (pq.read_schema(golden) == SCHEMA) == (version == FORMAT_VERSION)
     (found,) = open_ledgers(golden).originals(["00112233aabbccdd"], key)["00112233aabbccdd"]
     assert (found.source, found.output_uri) == ("s3://masters/día 1/a.mp4", "s3://marked/press/a.mp4")
     assert (found.labels, found.format, found.frames) == ({"recipient": "Zoë", "note": 'a "b"\n'}, 1, 48)
+    assert found.settings == asked
+
+
+def test_a_streams_last_row_takes_the_place_of_its_first():
+    first, last = row(1, "pending", output_sha256=None), row(1, time_ns=2)
+    assert settle([first, last]) == [last]
+    assert settle([first]) == [first]
 
 
 def test_what_is_not_a_ledger_of_this_format_is_refused(key, tmp_path):
     path, table = tmp_path / "other.parquet", pq.read_table(GOLDEN)
     with pytest.raises(InputError, match="There is no ledger"):
         open_ledgers(tmp_path)
-    for metadata, message in (({FORMAT_FIELD: "3"}, "format 3; this release reads up to 2"), (None, "not part of")):
+    for metadata, message in (({FORMAT_FIELD: "4"}, "format 4; this release reads up to 3"), (None, "not part of")):
         pq.write_table(table.replace_schema_metadata(metadata), path)
         with pytest.raises(InputError, match=message):
             known(path, key)

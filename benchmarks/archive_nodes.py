@@ -19,7 +19,7 @@ from flowmark.keys import load_key
 from flowmark.ledger.folder import Ledger
 from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
-from pipelines.archive.pool import RunProgress
+from pipelines.archive.dispatcher import RunProgress
 from pipelines.archive.run import Marking, archive
 from pipelines.private_ray import LEAN_SETTINGS, private_home
 

@@ -82,7 +82,8 @@ def start(source: str, destination: str) -> dict[str, float]:
     from flowmark.keys import load_key
     from flowmark.model.runtime import Model
     from flowmark.storage.location import Location
-    from pipelines.archive.pool import Pool, RunProgress
+    from pipelines.archive.dispatcher import RunProgress
+    from pipelines.archive.pool import Pool
     from pipelines.archive.run import Marking, archive
 
     files, outputs, marking = Location.parse(source), Location.parse(destination), Marking(load_key(), Model())

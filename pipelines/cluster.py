@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from flowmark.errors import FlowMarkError, InputError
 from pipelines import private_ray, ray_internals
+from pipelines.cores import usable_cores
 
 _UNLIMITED_NODES = 1_000_000
 
@@ -34,6 +35,13 @@ class Cluster:
     largest_node_cpus: float
     cores: int  # How many processes are worth keeping busy now.
     nodes: tuple[NodeType, ...] = ()
+
+
+def this_machine() -> Cluster:
+    """For work that does without Ray."""
+    cores = usable_cores()
+    cpus = private_ray.CPUS_PER_CORE * cores
+    return Cluster(True, cpus, gpus=0, largest_node_cpus=cpus, cores=cores, nodes=(NodeType(cpus, 0, 1),))
 
 
 @contextmanager

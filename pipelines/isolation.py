@@ -145,7 +145,11 @@ class Isolated:
         process, connection = self._child
         with suppress(ConnectionError):  # The child's death shows below.
             connection.send(question)
-        while connection.poll(stall_seconds):
+        deadline, latest = time.monotonic() + stall_seconds, ()
+        while time.monotonic() < deadline or connection.poll():
+            if not connection.poll(min(stall_seconds, 2 * _REPORT_SECONDS)):
+                self._on_report(*latest)  # It may raise, to end a call that nobody waits for any more.
+                continue
             try:
                 kind, value = connection.recv()
             except (EOFError, OSError):
@@ -157,6 +161,7 @@ class Isolated:
             if kind != "report":
                 return kind, value
             self._on_report(*value)
+            deadline, latest = time.monotonic() + stall_seconds, value
         raise StallError(f"The decoder or encoder hung: it made no progress for {stall_seconds:g} s")
 
 

@@ -19,7 +19,7 @@ import psutil
 
 from flowmark.errors import FlowMarkError
 from flowmark.storage.scratch import scratch_folder
-from pipelines.ray_internals import usable_cores
+from pipelines.cores import usable_cores
 
 LABEL = "flowmark/embedded"
 CPUS_PER_CORE = 2  # Trainers and their feeders wait for each other, so here they may share cores.

@@ -16,13 +16,6 @@ _CHUNK_PAUSE_SECONDS = 0.002
 _FULL_QUEUE_PAUSE_SECONDS = 0.1
 
 
-def usable_cores() -> int:
-    """Unlike os.cpu_count, this respects a container's limit."""
-    from ray._private.utils import get_num_cpus
-
-    return max(1, int(get_num_cpus()))
-
-
 def autoscaler_groups() -> list[Any]:
     """Each with `resources` and `max_count`, which is negative for no limit. A fixed cluster has none."""
     from ray._private.state import state

@@ -19,6 +19,7 @@ from flowmark.storage.listing import MISSING, State, state_of
 from flowmark.storage.location import Location
 from pipelines.archive.plan import real_address
 from pipelines.archive.request import suffix_of
+from pipelines.archive.settings import CopySettings
 from pipelines.archive.worker import LocalSource, Work, Worker
 from pipelines.archive.worklist import ListedFile, WorkResult
 
@@ -31,6 +32,9 @@ class MarkingWork(Work):
     strength: float
     encoding: Encoding
     overwrite: bool
+    settings: CopySettings
+    redo: bool = False
+    part_seconds: float | None = None
     written_per_source_byte = 2
 
     def handle(self, worker: Worker, file: ListedFile, source: LocalSource) -> WorkResult:
@@ -62,7 +66,7 @@ class _Copy:
         if any(row.status == "pending" for row in self._history):
             self._output.delete_drafts()
         if self._is_there():
-            return WorkResult("skipped")
+            return WorkResult("skipped", details={"other_settings": work.settings.difference(self._history[-1])})
         earlier = next((row for row in reversed(self._history) if row.id and self._is_wanted(row)), None)
         video_id = earlier.id if earlier else file.id or self._new_id()
         written, embedded = self._worker.ask_child(
@@ -77,6 +81,7 @@ class _Copy:
             output_sha256=sha256_of(written),
             labels=(earlier.labels if earlier else {}) | file.labels,
             model_uri=work.model_uri,
+            settings=work.settings.stored,
             status="pending",
         )
         self._worker.patiently(lambda: self._publish(written, row, attributes))
@@ -110,7 +115,7 @@ class _Copy:
         if state.problem:
             raise FlowMarkError(f"Its output {self._output} {state.problem}")
         row = self._recognise(state)
-        if row and self._is_wanted(row):
+        if row and self._is_wanted(row) and (not self._work.redo or self._work.settings.are_those_of(row)):
             row = replace(row, source=self._file.source.uri, source_version=self._source.version)
             labels = row.labels | self._file.labels
             self._append(replace(row, labels=labels, status="marked", output_version=state.version))

@@ -14,6 +14,7 @@ from flowmark.media.stills.writing import STILL_SUFFIXES
 from flowmark.storage.listing import states_of
 from flowmark.storage.location import Location
 from pipelines.archive.request import FORMERLY_ADDED_SUFFIXES, Request, suffix_of
+from pipelines.archive.settings import CopySettings
 from pipelines.archive.worklist import Worklist, WorkResult, identity
 
 
@@ -24,7 +25,9 @@ def check_requests(requests: Iterable[Request]) -> None:
         _refuse_clashes(worklist)
 
 
-def plan(worklist: Worklist, destination: Location, ledger: Ledger, key: Key) -> None:
+def plan(
+    worklist: Worklist, destination: Location, ledger: Ledger, key: Key, settings: CopySettings, redo: bool
+) -> None:
     """Leave waiting only the files that need a worker. Nothing is written to the destination."""
     if worklist.root is None:
         _refuse_clashes(worklist)
@@ -35,7 +38,7 @@ def plan(worklist: Worklist, destination: Location, ledger: Ledger, key: Key) ->
     fingerprint = key.fingerprint
     for history in ledger.histories():
         _keep_former_name(worklist, history)
-        _compare(worklist, history, fingerprint)
+        _compare(worklist, history, fingerprint, settings, redo)
     _skip_unchanged_outputs(worklist, destination)
     if worklist.waiting_totals()[0]:
         _fail_harmful_outputs(worklist, destination, ledger)
@@ -65,7 +68,9 @@ def _keep_former_name(worklist: Worklist, history: Sequence[Row]) -> None:
         )
 
 
-def _compare(worklist: Worklist, history: Sequence[Row], key_fingerprint: str) -> None:
+def _compare(
+    worklist: Worklist, history: Sequence[Row], key_fingerprint: str, settings: CopySettings, redo: bool
+) -> None:
     """Note one output's history with the files that it concerns."""
     output = history[0].output
     for video_id in {row.id for row in history} - {None}:
@@ -82,7 +87,10 @@ def _compare(worklist: Worklist, history: Sequence[Row], key_fingerprint: str) -
             if last.status == "ignored" and worklist.root and not _named_as_still(source):
                 worklist.finish(number, WorkResult("ignored", last.error))
             elif last.status == "marked" and last.key_fingerprint == key_fingerprint and as_asked:
-                done_as = last.output_version
+                done_as = last.output_version if not redo or settings.are_those_of(last) else None
+                if difference := settings.difference(last):
+                    details = json.dumps({"other_settings": difference})
+                    worklist.execute("UPDATE files SET details = ? WHERE number = ?", (details, number))
         stored = json.dumps([vars(row) for row in history])
         worklist.execute("UPDATE files SET history = ?, output_version = ? WHERE number = ?", (stored, done_as, number))
 

@@ -1,52 +1,25 @@
-"""How many workers a run gets, starting them, and what they tell of their progress."""
+"""How many workers a run gets, and where they run."""
 
 import logging
 import math
+import os
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from flowmark.errors import FlowMarkError, InputError
+from flowmark.model.runtime import gpu_problem
+from pipelines.archive.dispatcher import WorkerSettings
+from pipelines.archive.slots import OnProgress, PoolSize, run_threads
 from pipelines.archive.worker import Work
 from pipelines.archive.worklist import Worklist
-from pipelines.cluster import Cluster, connect, connected
+from pipelines.cluster import Cluster, connect, connected, this_machine
+from pipelines.isolation import BugError
 
 _WORKERS_PER_GPU = 8
 _MAX_WORKERS = 2000
-
-
-class StoppedError(FlowMarkError):
-    """Storage or the cluster failed, through no fault of the files."""
-
-    def __str__(self) -> str:
-        return f"The run stopped early, and can be run again. {super().__str__()}"
-
-
-@dataclass(frozen=True)
-class RunProgress:
-    """Of the files that needed work."""
-
-    files: int
-    begun: int
-    """But not yet done."""
-    done: int
-    failed: int
-    frames: int
-    bytes: int
-    bytes_done: int
-
-
-OnProgress = Callable[[RunProgress], None]
-
-
-@dataclass(frozen=True)
-class PoolSize:
-    workers: int
-    threads: int
-    gpu_share: float = 0
-    avoids_gpu_nodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,16 +64,33 @@ class Pool:
         return PoolSize(workers, threads, share, avoids_gpu_nodes=nodes is without)
 
     def run(self, worklist: Worklist, work: Work, model_folder: Path, on_progress: OnProgress | None) -> None:
-        """Give every waiting file a result, on the Ray that this process is part of, or else as `connect` chooses.
-
-        If none is waiting, Ray is not even imported.
-        """
-        if not (files := worklist.waiting_totals()[0]):
+        """Give every waiting file a result. If `on_progress` raises, that ends the run."""
+        if not worklist.waiting_totals()[0]:
             return
+        worklist.commit()
+        with self._machines() as (cluster, run_slots):
+            size = self.size(cluster, work.units(worklist, self.size(cluster, _MAX_WORKERS).workers))
+            device = self.device if size.gpu_share else "cpu"
+            settings = WorkerSettings(
+                work, worklist.root, device, size.threads, self.stall_seconds, self.patience_seconds
+            )
+            stopped = run_slots(worklist.path, settings, model_folder, size, on_progress or (lambda _: None))
+        log = logging.getLogger(__name__)
+        for trace, source in worklist.tracebacks():
+            log.error("A bug in FlowMark, met while working on %r:\n%s", source, trace)
+        if isinstance(stopped, BugError):
+            log.error("%s", "".join(stopped.__notes__))
+        if stopped:
+            raise stopped
+
+    @contextmanager
+    def _machines(self) -> Iterator[tuple[Cluster, Callable[..., FlowMarkError | None]]]:
+        """Ray is only imported where there are several machines, or GPUs to share out."""
         on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        if not (on_ray or os.environ.get("RAY_ADDRESS") or (self.device != "cpu" and not gpu_problem())):
+            yield this_machine(), run_threads
+            return
         with nullcontext(connected()) if on_ray else connect() as cluster:
             from pipelines.archive.actors import run_actors
 
-            run_actors(worklist, work, model_folder, self, self.size(cluster, files), on_progress or (lambda _: None))
-        for trace, source in worklist.tracebacks():
-            logging.getLogger(__name__).error("A bug in FlowMark, met while working on %r:\n%s", source, trace)
+            yield cluster, run_actors

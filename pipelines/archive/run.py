@@ -1,5 +1,6 @@
 """`flowmark archive`: plan against the ledger, mark what is left, and tidy the ledger."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -16,9 +17,10 @@ from flowmark.model.runtime import Model
 from flowmark.storage.files import in_ledger, same_file
 from flowmark.storage.listing import state_of
 from flowmark.storage.location import Location
+from pipelines.archive.dispatcher import RunProgress, StoppedError
 from pipelines.archive.marking import MarkingWork
 from pipelines.archive.plan import plan
-from pipelines.archive.pool import OnProgress, Pool, RunProgress, StoppedError
+from pipelines.archive.pool import Pool
 from pipelines.archive.records import (
     claimed,
     copy_rows,
@@ -28,6 +30,8 @@ from pipelines.archive.records import (
     refuse_another_ledgers_copies,
 )
 from pipelines.archive.request import Request
+from pipelines.archive.settings import CopySettings
+from pipelines.archive.slots import OnProgress
 from pipelines.archive.worklist import Worklist
 
 __all__ = ["Marking", "StoppedError", "Summary", "archive"]
@@ -50,6 +54,13 @@ class Marking:
     labels: Mapping[str, str] = field(default_factory=dict)
     ledger: Location | None = None
     """A central one, in place of the destination's own."""
+    redo: bool = False
+    """Mark again the files whose copies were made with other settings."""
+    part_seconds: float | None = None
+
+    @property
+    def settings(self) -> CopySettings:
+        return CopySettings.of(self.model.fingerprint, self.strength, self.encoding)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,8 @@ class Summary:
     marked: int
     skipped: int
     """Finished by an earlier run."""
+    other_settings: dict[str, int]
+    """How many of those were made with other settings, by what they have in place of this run's."""
     failed: int
     ignored: int
     """Found in the folder, but neither video nor still."""
@@ -79,6 +92,8 @@ def archive(
 ) -> Summary:
     """Mark a folder, a manifest's files or those requested. After any interruption, call this again."""
     check_strength(marking.strength)
+    if marking.part_seconds is not None and not 0 <= marking.part_seconds < math.inf:
+        raise InputError(f"A part's seconds must be above 0, or 0 to leave files whole, not {marking.part_seconds:g}.")
     _check_destination(destination, files)
     own, ledger = Ledger(destination), ledger_of(destination, marking.ledger)
     tidied_at = time.monotonic()
@@ -95,7 +110,7 @@ def archive(
         worklist.fill(files, exclude=destination, labels=check_labels(marking.labels))
         copy_rows(own, ledger)  # The destination may have had its own ledger so far.
         ledger.check_key(marking.key)
-        plan(worklist, destination, ledger, marking.key)
+        plan(worklist, destination, ledger, marking.key, marking.settings, marking.redo)
         if not marking.overwrite:
             refuse_another_ledgers_copies(worklist, destination, ledger)
         _create(destination, ledger)
@@ -136,6 +151,9 @@ def _work(destination: Location, ledger: Ledger, marking: Marking) -> MarkingWor
         strength=marking.strength,
         encoding=marking.encoding,
         overwrite=marking.overwrite,
+        settings=marking.settings,
+        redo=marking.redo,
+        part_seconds=marking.part_seconds,
     )
 
 
@@ -148,6 +166,7 @@ def _summarise(worklist: Worklist, ledger: Ledger, marking: Marking) -> Summary:
     return Summary(
         marked=counts.get("marked", 0),
         skipped=counts.get("skipped", 0),
+        other_settings=worklist.other_settings(),
         failed=counts.get("failed", 0),
         ignored=counts.get("ignored", 0),
         frames=frames,

@@ -14,8 +14,9 @@ from flowmark.storage.files import check_output
 from flowmark.storage.location import Location
 from flowmark.text import write_csv
 from pipelines.archive.manifest import LABEL_PREFIX
-from pipelines.archive.pool import OnProgress, Pool
+from pipelines.archive.pool import Pool
 from pipelines.archive.request import suffix_of
+from pipelines.archive.slots import OnProgress
 from pipelines.archive.worker import LocalSource, Work, Worker
 from pipelines.archive.worklist import ListedFile, Worklist, WorkResult, identity
 

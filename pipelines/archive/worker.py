@@ -21,13 +21,13 @@ from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
 from pipelines.archive.child import Child
 from pipelines.archive.request import suffix_of
-from pipelines.archive.worklist import ListedFile, WorkResult
+from pipelines.archive.worklist import ListedFile, Worklist, WorkResult
 from pipelines.isolation import BugError, Isolated, Report
 
 DISK_VARIABLE = "FLOWMARK_DISK_BYTES"
 _RESERVED = "flowmark-reserved-bytes-"
 _SPARE_BYTES = 100_000_000
-_MAX_PAUSE_SECONDS = 10
+_MAX_PAUSE_SECONDS = 4
 Done = TypeVar("Done")
 
 
@@ -54,6 +54,10 @@ class Work(ABC):
         limits = {THREADS_VARIABLE: str(threads), "OPENBLAS_NUM_THREADS": "1"}
         arguments = (model_folder, device, self.keys, self.known)
         return Isolated(Child, *arguments, stall_seconds=stall_seconds, on_report=report, environment=limits)
+
+    def units(self, worklist: Worklist, most: int) -> int:
+        """How many workers the waiting files could keep busy. There are no more than `most`."""
+        return worklist.waiting_totals()[0]
 
     @abstractmethod
     def handle(self, worker: "Worker", file: ListedFile, source: LocalSource) -> WorkResult: ...
@@ -102,6 +106,7 @@ class Worker:
                 if time.monotonic() >= deadline:
                     raise OutageError(f"Storage was unusable for {self.patience_seconds:g} s: {error}") from error
             time.sleep(pause)
+            self.report(0, 0)  # Raises if the run has been called off.
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _attempt(self, file: ListedFile) -> WorkResult:

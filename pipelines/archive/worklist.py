@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import tee
@@ -81,8 +81,12 @@ class Worklist:
     def temporary(cls) -> Iterator["Worklist"]:
         with scratch_folder() as scratch:
             worklist = cls(scratch / "worklist.sqlite")
-            with closing(worklist._database):
+            with closing(worklist):
                 yield worklist
+
+    def close(self) -> None:
+        self.commit()
+        self._database.close()
 
     def fill(
         self, files: Location | Iterable[Request], exclude: Location | None = None, labels: Mapping[str, str] = {}
@@ -125,7 +129,7 @@ class Worklist:
         """Files and bytes."""
         return self.execute("SELECT count(*), ifnull(sum(size), 0) FROM files WHERE status IS NULL").fetchone()
 
-    def waiting(self) -> Iterator[ListedFile]:
+    def waiting(self) -> Generator[ListedFile, None, None]:
         """The largest first, so that no long file is left to run alone at the end."""
         return (file for file, _ in self._select("status IS NULL ORDER BY size DESC"))
 
@@ -138,6 +142,12 @@ class Worklist:
     def results(self, status: str | None = None) -> Iterator[tuple[ListedFile, WorkResult]]:
         """In order of source: all, or those with this status."""
         return self._select("status = ifnull(?, status) ORDER BY source", status)
+
+    def other_settings(self) -> dict[str, int]:
+        """How many files were skipped although their copies differ so from what was asked, the commonest first."""
+        how = "json_extract(details, '$.other_settings')"
+        query = f"SELECT {how}, count(*) FROM files WHERE status = 'skipped' AND {how} NOT NULL GROUP BY 1"
+        return dict(self.execute(f"{query} ORDER BY 2 DESC"))
 
     def tracebacks(self) -> list[tuple[str, str]]:
         """Of the first few different bugs that files ran into, each with one such source."""

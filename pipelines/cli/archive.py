@@ -21,7 +21,8 @@ from flowmark.cli.options import (
 
 if TYPE_CHECKING:
     from flowmark.model.runtime import Model
-    from pipelines.archive.pool import Pool, RunProgress
+    from pipelines.archive.dispatcher import RunProgress
+    from pipelines.archive.pool import Pool
     from pipelines.archive.run import Summary
     from pipelines.archive.scan import Finding
 
@@ -37,6 +38,10 @@ def add_commands(commands: Subparsers) -> None:
     archive.add_argument("destination", metavar="DST", help="folder or s3:// prefix for the copies and the ledger")
     add_marking_options(archive)
     archive.add_argument("--overwrite", action="store_true", help="replace files in DST that this archive did not make")
+    archive.add_argument("--redo", action="store_true", help="mark again the copies made with other settings")
+    archive.add_argument(
+        "--part-seconds", metavar="N", type=float, help="cut long files into parts of about N s; 0: never (default: 60)"
+    )
     archive.add_argument("--ledger", metavar="URI", action=Once, help="a central ledger, in place of one in DST")
     add_label_option(archive)
     scan.add_argument("--scan-all", action="store_true", help="read each file whole, to find every ID in it")
@@ -85,6 +90,8 @@ def _archive(args: argparse.Namespace) -> Outcome:
         args.overwrite,
         args.labels,
         None if args.ledger is None else Location.parse(args.ledger),
+        args.redo,
+        args.part_seconds,
     )
     with _progress_bar("Marking") as show:
         summary = archive(source, destination, marking, pool, show)
@@ -93,6 +100,8 @@ def _archive(args: argparse.Namespace) -> Outcome:
 
 def _describe(summary: "Summary") -> list[str]:
     lines = [f"Marked {summary.marked:,}, skipped {summary.skipped:,} finished earlier, failed {summary.failed:,}."]
+    other = [f"Skipped {count:,} made with other settings: {how}." for how, count in summary.other_settings.items()]
+    lines += [*_some(other, rest="--json"), "--redo marks those again."] if other else []
     lines += _some([f"Failed: {source}: {why}" for source, why in summary.failures.items()], summary.failed)
     lines += _some([f"Not a video or still, so not copied: {each}" for each in summary.ignored_files], summary.ignored)
     lines += _some([f"Not carried over from {source}: {what}" for source, what in summary.not_carried.items()])

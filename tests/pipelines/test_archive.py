@@ -19,8 +19,9 @@ import flowmark
 from flowmark.keys import Key
 from flowmark.ledger.folder import FOLDER, Ledger
 from flowmark.storage.location import Location
-from pipelines.archive.pool import Pool, PoolSize
+from pipelines.archive.pool import Pool
 from pipelines.archive.request import Request
+from pipelines.archive.slots import PoolSize
 from pipelines.archive.worker import DISK_VARIABLE, OutageError, Work, Worker
 from pipelines.archive.worklist import Worklist, WorkResult
 from pipelines.cluster import Cluster, NodeType
@@ -476,7 +477,7 @@ def test_failures_are_not_given_ids(tmp_path):
 
 
 def test_a_repeated_slot_gets_its_own_file_again_and_a_late_answer_counts_once(master):
-    from pipelines.archive.actors import Dispatcher
+    from pipelines.archive.dispatcher import Dispatcher
 
     clip(master.with_name("longer.mp4"), frames=6)
     with Worklist.temporary() as worklist:

@@ -23,12 +23,6 @@ def test_no_other_module_uses_them():
     assert [path.name for path in sources if private.search(path.read_text())] == ["ray_internals.py"]
 
 
-def test_usable_cores_keep_to_a_containers_quota(monkeypatch):
-    monkeypatch.setattr("multiprocessing.cpu_count", lambda: 64)
-    monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 3.0)
-    assert ray_internals.usable_cores() == 3
-
-
 def test_reread_settings_pin_a_ray_that_was_imported_earlier(monkeypatch):
     from ray._private import ray_constants
     from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader

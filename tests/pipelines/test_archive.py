@@ -172,6 +172,40 @@ def test_ids_outlast_moves_and_lost_outputs_but_differ_between_archives(master, 
     assert outputs("out")["a.mp4"].id == first.id
 
 
+@pytest.mark.slow
+def test_other_settings_are_told_of_and_used_only_with_redo(master, tmp_path, worked):
+    archive("in", "out", "--crf", "20")
+    first = outputs("out")["a.mp4"]
+    clip(tmp_path / "in/b.mp4", frames=2)
+    changed = ("in", "out", "--crf", "12", "--preset", "fast")
+    difference = "crf 20, not 12; preset unset, not fast"
+
+    done = archive(*changed)
+    assert (counts(done), json.loads(done.stdout)["other_settings"]) == ((1, 1, 0), {difference: 1})
+    master.touch()  # Now only a worker can tell that it is finished.
+    assert f"Skipped 1 made with other settings: {difference}.\n--redo" in flowmark_here("archive", *changed).stdout
+
+    worked.clear()
+    assert (counts(archive(*changed, "--redo")), worked) == ((1, 1, 0), ["a.mp4"])
+    again = outputs("out")["a.mp4"]
+    assert (again.id, again.output_sha256 != first.output_sha256) == (first.id, True)
+    done = archive(*changed, "--redo")
+    assert (counts(done), json.loads(done.stdout)["other_settings"]) == ((0, 2, 0), {})
+
+
+def test_a_row_from_before_settings_were_kept_is_compared_by_its_model(master):
+    archive()
+    old = replace(row := outputs("out")["a.mp4"], settings=None, time_ns=row.time_ns + 1)
+    for stored, told in (
+        (old, {}),
+        (replace(old, model="0", time_ns=old.time_ns + 1), {f"model 0, not {row.model}": 1}),
+    ):
+        Ledger(Location.parse("out")).append([stored])
+        assert json.loads(archive("in", "out", "--crf", "12").stdout)["other_settings"] == told
+    Ledger(Location.parse("out")).append([replace(old, time_ns=old.time_ns + 2)])
+    assert counts(archive("in", "out", "--redo")) == (1, 0, 0)
+
+
 def test_files_that_are_not_ours_are_replaced_only_when_asked(master, tmp_path):
     theirs = clip(tmp_path / "out/a.mp4", frames=2).read_bytes()
     assert "not a copy that this archive made" in failures(archive())["a.mp4"]

@@ -12,13 +12,14 @@ import numpy as np
 
 from flowmark.detection import prove_grids
 from flowmark.errors import FlowMarkError, InputError, UnreadableMarkError
-from flowmark.format.payload import ID_DIGITS, new_id, parse_id, word_text
+from flowmark.format.payload import ID_DIGITS, Code, new_id, parse_id, word_text
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.ledger import Ledger, Row, check_labels, ledger_for_writing
 from flowmark.marking.marker import Marker, check_strength
+from flowmark.media.openable import Openable
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
-from flowmark.media.rewrite import Encoding, rewrite
+from flowmark.media.rewrite import Encoding, Rewritten, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.storage.atomic import atomic_output
 from flowmark.storage.attributes import attributes_for
@@ -114,12 +115,17 @@ def embed(
     return replace(result, ledger=book.location.uri)
 
 
-def _likely_cause(source: Path) -> str:
+def never_readable(source: Openable, output_name: str) -> UnreadableMarkError:
+    """For when the last of the BOOSTS has failed."""
     with closing(read_pictures(source)) as pictures:
         frame = next(pictures).frame
+    cause = "The picture is too small or too noisy, or the encoding too coarse: lower --crf or use --lossless."
     if min(frame.width, frame.height) < _SMALLEST_SIDE:
-        return f"At {frame.width}x{frame.height} it is too small: a mark needs about {_SMALLEST_SIDE} pixels each way."
-    return "The picture is too small or too noisy, or the encoding too coarse: lower --crf or use --lossless."
+        cause = f"At {frame.width}x{frame.height} it is too small: a mark needs about {_SMALLEST_SIDE} pixels each way."
+    return UnreadableMarkError(
+        f"The mark could not be read back from {output_name} even at {BOOSTS[-1]:g} times the strength, so "
+        f"nothing was written. {cause}"
+    )
 
 
 @dataclass
@@ -135,10 +141,7 @@ class _Job:
         for boost in BOOSTS:
             with suppress(UnreadableMarkError):
                 return self._run(strength * boost, encoding)
-        raise UnreadableMarkError(
-            f"The mark could not be read back from {self.draft.name} even at {BOOSTS[-1]:g} times the strength, so "
-            f"nothing was written. {_likely_cause(self.source)}"
-        )
+        raise never_readable(self.source, self.draft.name)
 
     def _run(self, strength: float, encoding: Encoding) -> Embedded:
         still = is_still(self.source)
@@ -155,41 +158,54 @@ class _Job:
             return mark
 
         result = rewrite(self.source, self.draft, make_marker, encoding, overwrite=True)
-        return Embedded(
-            id=self.video_id,
-            word=word_text(markers[0].word),
-            frames=result.frames[0],
-            psnr=min(marker.psnr for marker in markers),
-            strength=strength,
-            margin=min(map(self._read_back, video_tracks(self.draft))),
-            codec=result.codec,
-            not_carried=tuple(result.not_carried),
-            previous_id=self._previous_id(),
-            format=MARK_FORMAT,
-            model=self.model.fingerprint,
-            key_fingerprint=self.key.fingerprint,
-        )
-
-    def _read_back(self, track: int) -> float:
-        """The margin of a track in which `detect` will find the ID."""
-        # An ID of 28 digits can only ever be confirmed. Any other must be found unaided.
-        expect = None if len(self.video_id) == ID_DIGITS else self.video_id
-        for sample in (_spread_grids, _opening_grids):
-            found, margin = prove_grids(sample(self.draft, track), self.model, self.key, expect, limit=1e-8)
-            if found == self.video_id:
-                return margin
-        raise UnreadableMarkError
-
-    def _previous_id(self) -> str | None:
-        found, _ = prove_grids(_spread_grids(self.source, None), self.model, self.key)
-        return found if found != self.video_id else None
+        psnr = min(marker.psnr for marker in markers)
+        return read_back(self.source, self.draft, result, self.video_id, strength, psnr, self.model, self.key)
 
 
-def _spread_grids(path: Path, track: int | None) -> np.ndarray:
+def read_back(
+    source: Openable,
+    draft: Openable,
+    written: Rewritten,
+    video_id: str,
+    strength: float,
+    psnr: float,
+    model: Model,
+    key: Key,
+) -> Embedded:
+    """Raises UnreadableMarkError unless `detect` will find the ID in every track of the finished draft."""
+    margin = min(_margin(draft, track, video_id, model, key) for track in video_tracks(draft))
+    previous_id, _ = prove_grids(_spread_grids(source, None), model, key)
+    return Embedded(
+        id=video_id,
+        word=word_text(Code(key).word(video_id)),
+        frames=written.frames[0],
+        psnr=psnr,
+        strength=strength,
+        margin=margin,
+        codec=written.codec,
+        not_carried=tuple(written.not_carried),
+        previous_id=previous_id if previous_id != video_id else None,
+        format=MARK_FORMAT,
+        model=model.fingerprint,
+        key_fingerprint=key.fingerprint,
+    )
+
+
+def _margin(draft: Openable, track: int, video_id: str, model: Model, key: Key) -> float:
+    # An ID of 28 digits can only ever be confirmed. Any other must be found unaided.
+    expect = None if len(video_id) == ID_DIGITS else video_id
+    for sample in (_spread_grids, _opening_grids):
+        found, margin = prove_grids(sample(draft, track), model, key, expect, limit=1e-8)
+        if found == video_id:
+            return margin
+    raise UnreadableMarkError
+
+
+def _spread_grids(path: Openable, track: int | None) -> np.ndarray:
     return sample_grids(path, _READ_BACK_PLACES, track)
 
 
-def _opening_grids(path: Path, track: int | None) -> np.ndarray:
+def _opening_grids(path: Openable, track: int | None) -> np.ndarray:
     with closing(read_pictures(path, track)) as pictures:
         chosen = islice(pictures, 0, _THOROUGH_STRIDE * _THOROUGH_SAMPLES, _THOROUGH_STRIDE)
         return np.stack([picture.grid() for picture in chosen])

@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
-from pathlib import Path
 from typing import BinaryIO
 
 import av
@@ -11,6 +10,7 @@ import numpy as np
 from av.container import InputContainer
 
 from flowmark.media.errors import NoVideoTrackError
+from flowmark.media.openable import Openable
 from flowmark.media.picture import Picture
 from flowmark.media.reading.decoding import TrackDecoder, packets
 from flowmark.media.reading.source import Source
@@ -18,7 +18,7 @@ from flowmark.media.reading.timing import frame_rate, time_base_of
 from flowmark.media.stills.reading import open_picture_file, picture_format, read_frames
 
 
-def is_still(path: Path) -> bool:
+def is_still(path: Openable) -> bool:
     """Judged by content, not by name. An animation is a video."""
     source = Source.of(path)
     if not (file_type := picture_format(source)) or not file_type.animates:
@@ -27,7 +27,7 @@ def is_still(path: Path) -> bool:
         return not file.animated
 
 
-def video_tracks(path: Path) -> list[int]:
+def video_tracks(path: Openable) -> list[int]:
     """The real video tracks, without cover art. A still has track 0."""
     source = Source.of(path)
     if picture_format(source):
@@ -36,7 +36,7 @@ def video_tracks(path: Path) -> list[int]:
         return [stream.index for stream in source.footage(container)]
 
 
-def header_frame_count(path: Path, track: int | None = None) -> int | None:
+def header_frame_count(path: Openable, track: int | None = None) -> int | None:
     """What the header suggests. Good for a progress bar only."""
     source = Source.of(path)
     if picture_format(source):
@@ -48,7 +48,7 @@ def header_frame_count(path: Path, track: int | None = None) -> int | None:
 
 
 def read_pictures(
-    source: Path | BinaryIO, track: int | None = None, damage: list[str] | None = None
+    source: Openable | BinaryIO, track: int | None = None, damage: list[str] | None = None
 ) -> Generator[Picture, None, None]:
     """Every picture of a track (by default the first), in display order.
 
@@ -64,7 +64,7 @@ def read_pictures(
 
 
 def sample_pictures(
-    path: Path, places: int, run: int, track: int | None = None, damage: list[str] | None = None
+    path: Openable, places: int, run: int, track: int | None = None, damage: list[str] | None = None
 ) -> Generator[list[Picture], None, None]:
     """Up to `places` runs of up to `run` consecutive pictures, in order, spread evenly from the first picture on.
 
@@ -141,7 +141,7 @@ def _duration_seconds(container: InputContainer, stream: av.VideoStream) -> floa
     return (container.duration or 0) / av.time_base
 
 
-def sample_grids(path: Path, places: int, track: int | None = None, damage: list[str] | None = None) -> np.ndarray:
+def sample_grids(path: Openable, places: int, track: int | None = None, damage: list[str] | None = None) -> np.ndarray:
     """The grids of single pictures spread over the file."""
     with closing(sample_pictures(path, places, 1, track, damage)) as runs:
         return np.stack([picture.grid() for run in runs for picture in run])

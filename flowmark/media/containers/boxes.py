@@ -7,8 +7,9 @@ The muxer is made to leave room in the `moov` box, which is then replaced in pla
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
+
+from flowmark.media.openable import Openable
 
 IsoBox = tuple[bytes, bytes]  # Type and content.
 
@@ -54,15 +55,14 @@ class Movie:
     streamable: bool  # The index comes before the media.
 
     @classmethod
-    def read(cls, path: Path) -> "Movie":
+    def read(cls, file: BinaryIO) -> "Movie":
         moov, xmp, order = b"", [], []
-        with path.open("rb") as file:
-            for kind, _, length in _walk(file):
-                order.append(kind)
-                if kind == b"moov" and not moov:
-                    moov = file.read(length)
-                elif kind == b"uuid" and length > 16 and file.read(16) == _XMP_UUID:
-                    xmp.append((kind, _XMP_UUID + file.read(length - 16)))
+        for kind, _, length in _walk(file):
+            order.append(kind)
+            if kind == b"moov" and not moov:
+                moov = file.read(length)
+            elif kind == b"uuid" and length > 16 and file.read(16) == _XMP_UUID:
+                xmp.append((kind, _XMP_UUID + file.read(length - 16)))
         return cls(moov, xmp, [kind for kind in order if kind in (b"moov", b"mdat")][:1] == [b"moov"])
 
     def chapter_tracks(self) -> set[int]:
@@ -77,7 +77,7 @@ class Movie:
         carried += [find_box(track, *_SAMPLE_DESCRIPTIONS) + find_box(track, b"mdia", b"hdlr") for track in tracks]
         return sum(len(each) + 64 for each in carried)
 
-    def graft(self, path: Path, data_tracks: set[int], dolby_vision_tracks: set[int]) -> None:
+    def graft(self, path: Openable, data_tracks: set[int], dolby_vision_tracks: set[int]) -> None:
         """Put our boxes into the finished file at `path`, whose tracks have the same IDs as ours."""
         originals = _tracks(self.moov)
 

@@ -7,8 +7,9 @@ import io
 import zlib
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import BinaryIO
+
+from flowmark.media.openable import Openable
 
 NAME_PADDING = " " * 128
 
@@ -93,11 +94,11 @@ def _header_at(file: BinaryIO, position: int) -> tuple[int, int, int] | None:
     return int.from_bytes(data[:id_bytes]), id_bytes + length_bytes, 0 if length == left_open else length
 
 
-def set_pixel_aspects(path: Path, pixel_aspects: list[Fraction]) -> None:
+def set_pixel_aspects(path: Openable, pixel_aspects: list[Fraction]) -> None:
     """One ratio for each video track. A track whose ratio is not 1 needs a name that ends in NAME_PADDING."""
     ratios = iter(pixel_aspects)
     with path.open("rb+") as file:
-        segment = _children(file, (0, path.stat().st_size))[_SEGMENT]
+        segment = _children(file, (0, file.seek(0, io.SEEK_END)))[_SEGMENT]
         tracks = next(span for element, span in _walk(file, segment) if element == _TRACKS)
         for element, track in _walk(file, tracks):
             if element == _TRACK and _VIDEO in _children(file, track) and (ratio := next(ratios)) != 1:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
-from pathlib import Path
 from typing import cast
 
 import av
@@ -17,7 +16,7 @@ from flowmark.media.orientation import Orientation
 from flowmark.media.picture import Picture
 from flowmark.media.planes import addressable
 from flowmark.media.reading.damage import check_structure
-from flowmark.media.reading.source import Source, file_url, format_name
+from flowmark.media.reading.source import Source, format_name
 from flowmark.media.reading.timing import Clock, Splices, frame_rate, time_base_of
 from flowmark.media.scheduling import codec_threads
 
@@ -37,15 +36,12 @@ _THREADS = Capabilities.frame_threads | Capabilities.auto_threads
 
 
 def open_with_every_track(source: Source) -> InputContainer:
-    """For a file on disk. Without a list of tracks, one that starts late, as DVD subtitles do, takes reading on."""
+    """For a seekable file. Without a list of tracks, one that starts late, as DVD subtitles do, takes reading on."""
     container = source.container()
     name = format_name(container)
     if name not in _FIRST_PACKET_IF_NO_TRACK_LIST:
         return container
-    to_the_end = {"probesize": str(2**62), "analyzeduration": str(2**62), "fflags": "+nobuffer-genpts"}
-    searched = av.open(
-        file_url(Path(source.name)), format=name, container_options=to_the_end, metadata_errors="surrogateescape"
-    )
+    searched = source.container(probesize=str(2**62), analyzeduration=str(2**62), fflags="+nobuffer-genpts")
     if _known_tracks(searched) == _known_tracks(container):
         searched.close()
         return container

@@ -12,6 +12,7 @@ from av.stream import Disposition
 
 from flowmark.errors import DamagedMediaError, InputError
 from flowmark.media.errors import NotMediaError, NoVideoTrackError, TooLargeError, check_memory
+from flowmark.media.openable import Openable
 
 MAX_SIDE = 16384
 MAX_PIXELS = 160_000_000
@@ -28,16 +29,16 @@ _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 
 @dataclass(frozen=True)
 class Source:
-    """A path or an open file, with its first bytes."""
+    """A file, open or not, with its first bytes."""
 
-    origin: Path | BinaryIO
+    origin: Openable | BinaryIO
     name: str
     head: bytes
     seekable: bool
     damage: list[str] | None = None  # Given a list, readers go on past damage and note it here.
 
     @classmethod
-    def of(cls, origin: Path | str | BinaryIO, damage: list[str] | None = None) -> "Source":
+    def of(cls, origin: Openable | str | BinaryIO, damage: list[str] | None = None) -> "Source":
         if isinstance(origin, Path | str):
             path = Path(origin)
             try:
@@ -47,6 +48,9 @@ class Source:
                     source = cls(path, str(path), file.read(_HEAD_BYTES), True, damage)
             except OSError as error:
                 raise InputError(f"cannot read {path}: {error.strerror}") from error
+        elif isinstance(origin, Openable):
+            with origin.open("rb") as file:
+                source = cls(origin, str(origin), file.read(_HEAD_BYTES), True, damage)
         elif origin.seekable():
             origin.seek(0)
             source = cls(origin, "the input", origin.read(_HEAD_BYTES), True, damage)
@@ -60,7 +64,7 @@ class Source:
     @contextmanager
     def file(self) -> Iterator[BinaryIO]:
         """The bytes from the start. A file that the caller opened stays open."""
-        if isinstance(self.origin, Path):
+        if isinstance(self.origin, Openable):
             with self.origin.open("rb") as file:
                 yield file
         else:
@@ -68,18 +72,21 @@ class Source:
                 self.origin.seek(0)
             yield self.origin
 
-    def container(self) -> InputContainer:
+    def container(self, **more_options: str) -> InputContainer:
         if isinstance(self.origin, Path):
-            return self._open(file_url(self.origin), "file")
+            return self._open(file_url(self.origin), "file", more_options)
+        if isinstance(self.origin, Openable):
+            return self._open(self.origin.open("rb"), "none", more_options)
         with self.file() as file:
-            return self._open(file, "none")
+            return self._open(file, "none", more_options)
 
-    def _open(self, target: str | BinaryIO, protocols: str) -> InputContainer:
+    def _open(self, target: str | BinaryIO, protocols: str, more_options: dict[str, str]) -> InputContainer:
         options = {
             "format_whitelist": _SELF_CONTAINED,
             "protocol_whitelist": protocols,
             "enable_drefs": "0",  # The one way in which a format on the list can name another file.
             "fflags": "-genpts",
+            **more_options,
         }
         try:
             return av.open(target, "r", container_options=options, metadata_errors="surrogateescape")

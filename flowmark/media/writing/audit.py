@@ -7,12 +7,12 @@ part that we have never met lists itself.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
 from flowmark.media.containers import avi, boxes, matroska, transport
+from flowmark.media.openable import Openable
 from flowmark.media.planes import layout_of
 from flowmark.media.reading.decoding import open_with_every_track
 from flowmark.media.reading.source import Source, format_name
@@ -59,7 +59,9 @@ _BOILERPLATE = re.compile(
 )
 
 
-def losses(source: Source, before: InputContainer, path: Path, plan: Plan, writers: Iterable[TrackWriter]) -> list[str]:
+def losses(
+    source: Source, before: InputContainer, path: Openable, plan: Plan, writers: Iterable[TrackWriter]
+) -> list[str]:
     """`path` is the finished file."""
     written, lost = Source.of(path), []
     with open_with_every_track(written) as after:
@@ -120,14 +122,15 @@ def _picture_losses(writer: TrackWriter, after: SourceTrack, has_timecode: bool)
     return [f"{label} (video track {before.stream.index})" for label in lost]
 
 
-def _track_losses(before: InputContainer, after: InputContainer, path: Path, plan: Plan) -> list[str]:
+def _track_losses(before: InputContainer, after: InputContainer, path: Openable, plan: Plan) -> list[str]:
     """Tracks keep their order, so those of each type are paired in turn."""
     same = format_name(before) == format_name(after)
     arrived: dict[str, list[Stream]] = defaultdict(list)
     for stream in after.streams:
         arrived[_role(stream)].append(stream)
     if format_name(after) == "mov":  # Its muxer adds tracks for chapters and timecode, and may leave one empty.
-        chapter_tracks = boxes.Movie.read(path).chapter_tracks()
+        with path.open("rb") as file:
+            chapter_tracks = boxes.Movie.read(file).chapter_tracks()
         arrived["data"] = [
             stream
             for stream in arrived["data"]

@@ -11,6 +11,7 @@ from av.stream import Discard, Disposition, Stream
 
 from flowmark.errors import InputError
 from flowmark.media.containers import matroska, transport
+from flowmark.media.openable import Draft
 from flowmark.media.reading.source import Source, file_url, format_name
 from flowmark.media.reading.timing import shown_duration, time_base_of
 from flowmark.media.writing.plan import Handling, Plan, add_copy, codec_name, copied_tags
@@ -29,7 +30,7 @@ _ITUNES_TAGS = re.compile(
 class Output:
     """Streams keep their order. `writers` is keyed by the source's stream index."""
 
-    def __init__(self, path: Path, source: Source, container: InputContainer, plan: Plan) -> None:
+    def __init__(self, path: Draft, source: Source, container: InputContainer, plan: Plan) -> None:
         self.writers: dict[int, TrackWriter] = {}
         self._streams: dict[int, Stream] = {}
         self._path, self._source, self._input, self._plan = path, source, container, plan
@@ -41,11 +42,13 @@ class Output:
             options, self._tags = options | tables.muxer_options(), self._tags | tables.muxer_tags()
         self._last_dts: dict[int, int] = {}
         self._container = av.open(
-            file_url(path),
+            file_url(path) if isinstance(path, Path) else path.open("wb"),
             "w",
             format=plan.kind.muxer,
             container_options=options,
             metadata_errors="surrogateescape",
+            # To put its index at the front, the MP4 muxer reads its own output.
+            io_open=None if isinstance(path, Path) else lambda *_: path.open("rb"),
         )
 
     def start(self) -> None:

@@ -74,7 +74,10 @@ def _plan(
     settings: Encoding,
     alternatives: list[ContainerKind],
 ) -> Plan:
-    movie = Movie.read(Path(source.name)) if format_name(container) == "mov" else None
+    movie = None
+    if format_name(container) == "mov":
+        with source.file() as file:
+            movie = Movie.read(file)
     plan = Plan(kind, movie if kind.demuxer == "mov" else None)
     if container.chapters() and "chapters" not in kind.holds:
         raise UnfitError("its chapters")

@@ -23,6 +23,22 @@ _DOLBY_RPU_START = b"\0\0\0\1\x7c\x01"  # An HEVC start code and the header of N
 
 
 @dataclass(frozen=True)
+class FrameFacts:
+    """All that the container needs of a source's frame, beside its packet."""
+
+    pts: int
+    duration: int
+    is_keyframe: bool
+    side_data: tuple[str, ...]
+    dolby_vision: bytes
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> "FrameFacts":
+        rpu, kinds = frame.side_data.get("DOVI_RPU_BUFFER"), tuple(kind.name for kind in frame.side_data)
+        return cls(frame.pts or 0, frame.duration, frame.key_frame, kinds, b"" if rpu is None else bytes(rpu))
+
+
+@dataclass(frozen=True)
 class _Pending:
     pts: int
     duration: int
@@ -42,6 +58,7 @@ class TrackWriter:
         self._time_base = time_base_of(track.stream)
         self._step = max(1, round(1 / (rate * self._time_base)))
         self._pending: dict[int, _Pending] = {}
+        self._taken: list[av.Packet] = []  # Held back, since the track's last packet is timed differently.
         self._frames = self._packets = 0
         self._gop_timecodes = iter(track.headers.gop_timecodes if encoding.keeps_gops else ())
         self._first_pts = frame.pts or 0
@@ -80,22 +97,35 @@ class TrackWriter:
         if shape != self._shape:
             self._restart(frame)
             self._shape = shape
-        self.side_data.update(kind.name for kind in frame.side_data)
-        rpu = frame.side_data.get("DOVI_RPU_BUFFER") if self.keeps_dolby_vision else None
-        dolby_vision = b"" if rpu is None else _DOLBY_RPU_START + bytes(rpu)
-        gop_timecode = next(self._gop_timecodes, None) if frame.key_frame else None
-        pts, duration = frame.pts or 0, frame.duration if frame.duration > 1 else self._step
+        number = self._frames
+        self.expect(FrameFacts.of(frame))
+        frame.pts, frame.duration, frame.time_base = number, 1, self._context.time_base
+        frame.pict_type = self.encoding.frame_type(frame)
+        self._output.mux(self._timed(self._context.encode(frame)))
+
+    def expect(self, frame: FrameFacts) -> None:
+        """Note the next frame in display order."""
+        self.side_data.update(frame.side_data)
+        dolby_vision = _DOLBY_RPU_START + frame.dolby_vision if frame.dolby_vision and self.keeps_dolby_vision else b""
+        gop_timecode = next(self._gop_timecodes, None) if frame.is_keyframe else None
+        pts, duration = frame.pts, frame.duration if frame.duration > 1 else self._step
         if self.encoding.track.film_rate:
             pts, duration = self._on_film_beat(pts), self._step
         duration = shown_duration(self.encoding.track.stream, pts, duration)
         self._pending[self._frames] = _Pending(pts, duration, dolby_vision, gop_timecode)
-        frame.pts, frame.duration, frame.time_base = self._frames, 1, self._context.time_base
-        frame.pict_type = self.encoding.frame_type(frame)
         self._frames += 1
-        self._output.mux(self._timed(self._context.encode(frame)))
+
+    def take(self, packet: av.Packet) -> None:
+        """In place of `write`: an expected frame's packet, from another encoder that has the same `headers`."""
+        self._output.mux(self._timed(self._taken))
+        self._taken = [packet]
+
+    @property
+    def headers(self) -> bytes:
+        return self._context.extradata or b""
 
     def finish(self) -> None:
-        last_packets = self._timed(self._context.encode(None))
+        last_packets = self._timed(self._taken or self._context.encode(None))
         if last_packets and self.encoding.kind.demuxer == "mov":
             self._span_whole_track(last_packets[-1])
         self._output.mux(last_packets)
@@ -176,7 +206,7 @@ class TrackWriter:
 
     def _with_units(self, packet: av.Packet, trailing: bytes) -> av.Packet:
         """Adds the NAL units that the encoder does not write: changed parameter sets, and Dolby Vision."""
-        headers = (self._context.extradata or b"") if self._headers_changed and packet.is_keyframe else b""
+        headers = self.headers if self._headers_changed and packet.is_keyframe else b""
         if not headers and not trailing:
             return packet
         data = headers + bytes(packet) + trailing

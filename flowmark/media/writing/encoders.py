@@ -1,5 +1,6 @@
 """The video encoders, their visually transparent defaults, and the settings that a user may change."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,9 @@ import av
 from flowmark.errors import InputError
 
 PRESETS = ("ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow", "slower", "veryslow")
+_BITRATES = range(1_000, 1_000_000_001)
+_BUFFER_SECONDS = 2
+_ROUNDING_SECONDS = 0.0005  # Matroska's times are whole milliseconds.
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Encoder:
     carries: frozenset[str] = frozenset()
     crf_reversed: bool = False  # Its scale rises with quality.
     given_keyframes: Mapping[str, str] = field(default_factory=dict)  # Options to make keyframes only where told.
+    bitrate_options: Mapping[str, str] | None = None  # What else a bit rate needs. None if it cannot keep to one.
 
     @property
     def codec(self) -> str:
@@ -37,6 +42,7 @@ _ASPECT = frozenset({"pixel aspect"})
 _FIELDS = frozenset({"interlacing"})
 _BROADCAST = _RESIZES | _ASPECT | _FIELDS | {"captions"}
 _FINE_QUANTISER = {"qmin": "1", "qmax": "1", "lmin": "1", "mblmin": "1"}
+_FREE_QUANTISER = {"qmin": "2", "qmax": "31", "lmin": "236", "mblmin": "236"}
 _NEVER = str(2**30)
 _LONGEST_MPEG_GOP = {"g": "600", "sc_threshold": _NEVER}
 
@@ -50,13 +56,20 @@ def _x264(name: str) -> Encoder:
         params_option="x264-params",
         carries=_BROADCAST,
         given_keyframes={"g": _NEVER, "sc_threshold": "0", "forced-idr": "1"},
+        bitrate_options={},
     )
 
 
 def _vpx(name: str, options: Mapping[str, str], crf: int, lossless: Mapping[str, str] | None) -> Encoder:
     speeds = (8, 7, 6, 5, 4, 4, 2, 1, 0)
     encoder = Encoder(name, options, "crf", crf, (0, 63), "cpu-used", speeds, lossless, carries=_RESIZES)
-    return replace(encoder, given_keyframes={"g": "9999", "keyint_min": "9999"})
+    return replace(encoder, given_keyframes={"g": "9999", "keyint_min": "9999"}, bitrate_options={"minrate": "{rate}"})
+
+
+def _mpeg(name: str, carries: frozenset[str]) -> Encoder:
+    return Encoder(
+        name, _FINE_QUANTISER, carries=carries, given_keyframes=_LONGEST_MPEG_GOP, bitrate_options=_FREE_QUANTISER
+    )
 
 
 def _hardware(codec: str) -> list[Encoder]:
@@ -68,9 +81,15 @@ def _hardware(codec: str) -> list[Encoder]:
     qsv = Encoder(f"{codec}_qsv", {}, "global_quality", 18, (1, 51), "preset", qsv_presets)
     amf = Encoder(f"{codec}_amf", {"rc": "qvbr"}, "qvbr_quality_level", 18, (1, 51), "quality", amf_presets)
     return [
-        replace(nvenc, carries=carries, given_keyframes={"forced-idr": "1"}),
-        replace(qsv, carries=carries, given_keyframes={"forced_idr": "1"}),
-        replace(amf, carries=_RESIZES, given_keyframes={"forced_idr": "1"}, crf_reversed=True),
+        replace(nvenc, carries=carries, given_keyframes={"forced-idr": "1"}, bitrate_options={}),
+        replace(qsv, carries=carries, given_keyframes={"forced_idr": "1"}, bitrate_options={}),
+        replace(
+            amf,
+            carries=_RESIZES,
+            given_keyframes={"forced_idr": "1"},
+            crf_reversed=True,
+            bitrate_options={"rc": "vbr_peak"},
+        ),
     ]
 
 
@@ -89,6 +108,7 @@ ENCODERS = {
             params={"log-level": "none"},
             carries=_BROADCAST - _FIELDS,
             given_keyframes={"forced-idr": "1", "x265-params": "keyint=-1:scenecut=0:open-gop=0"},
+            bitrate_options={},
         ),
         _vpx("libvpx-vp9", {"row-mt": "1"}, 15, {"lossless": "1"}),
         # VP8 treats the bit rate as a ceiling, and cannot combine hidden frames with alpha.
@@ -102,15 +122,16 @@ ENCODERS = {
             params_option="svtav1-params",
             carries=_RESIZES,
             given_keyframes={"svtav1-params": "keyint=-1"},
+            bitrate_options={"b": "0", "crf": "10"},  # Only under a CRF does it take keyframes where it is told.
         ),
         Encoder("prores_ks", {"vendor": "apl0"}, carries=_FIELDS),
         Encoder("dnxhd", carries=_FIELDS),
         Encoder("cfhd"),
         Encoder("dvvideo", carries=_ASPECT | _FIELDS),
-        Encoder("mpeg2video", _FINE_QUANTISER, carries=_BROADCAST, given_keyframes=_LONGEST_MPEG_GOP),
-        Encoder("mpeg1video", _FINE_QUANTISER, carries=_ASPECT, given_keyframes=_LONGEST_MPEG_GOP),
-        Encoder("mpeg4", _FINE_QUANTISER, carries=_ASPECT | _FIELDS, given_keyframes=_LONGEST_MPEG_GOP),
-        Encoder("wmv2", _FINE_QUANTISER, given_keyframes=_LONGEST_MPEG_GOP),
+        _mpeg("mpeg2video", _BROADCAST),
+        _mpeg("mpeg1video", _ASPECT),
+        _mpeg("mpeg4", _ASPECT | _FIELDS),
+        _mpeg("wmv2", frozenset()),
         Encoder("mjpeg", _FINE_QUANTISER, carries=_ASPECT | _RESIZES),
         Encoder("ffv1", {"level": "3", "g": "1", "slicecrc": "1"}, lossless_options={}, carries=_ASPECT | _FIELDS),
         *(
@@ -147,6 +168,9 @@ class Encoding:
     crf: float | None = None
     preset: str | None = None
     lossless: bool = False
+    bitrate: int | None = None
+    """Of each video track, in bits a second: both the aim and, over a buffer of two seconds, the limit."""
+    keyframe_seconds: float | None = None
 
     def __post_init__(self) -> None:
         if self.codec is not None and not encoders_for(self.codec):
@@ -157,12 +181,27 @@ class Encoding:
             raise InputError(f"a CRF ({self.crf:g}) and lossless encoding exclude each other; give one of them")
         if self.crf is not None and not 0 <= self.crf <= 63:
             raise InputError(f"CRF {self.crf:g} is out of range: 0 to 51 for H.264 and HEVC, up to 63 for VP9 and AV1")
+        if self.bitrate is not None and (self.crf is not None or self.lossless):
+            raise InputError("a bit rate excludes a CRF and lossless encoding; give one of the three")
+        if self.bitrate is not None and not (isinstance(self.bitrate, int) and self.bitrate in _BITRATES):
+            raise InputError(
+                f"the bit rate must be a whole number of bits a second from 1k to 1000M, not {self.bitrate!r}"
+            )
+        if self.keyframe_seconds is not None and not 0 < self.keyframe_seconds < math.inf:
+            raise InputError(f"the seconds between keyframes must be above 0, not {self.keyframe_seconds:g}")
+
+    def starts_interval(self, seconds: float, previous_seconds: float) -> bool:
+        """Whether a frame is the first at or after a multiple of `keyframe_seconds`, where segmenters look to cut."""
+        interval = self.keyframe_seconds or math.inf
+        return (seconds + _ROUNDING_SECONDS) // interval > (previous_seconds + _ROUNDING_SECONDS) // interval
 
     def unmet_by(self, encoder: Encoder) -> str | None:
         if self.lossless and encoder.lossless_options is None:
             return "has no lossless mode"
         if self.crf is not None and encoder.crf_option is None:
             return "has no CRF"
+        if self.bitrate and encoder.bitrate_options is None:
+            return "cannot keep to a bit rate"
         return None
 
     def options(self, encoder: Encoder, params: Mapping[str, str], *, given_keyframes: bool = False) -> dict[str, str]:
@@ -173,6 +212,9 @@ class Encoding:
             options |= encoder.lossless_options or {}
             if encoder.name == "libx265":
                 params["lossless"] = "1"
+        elif rate := self.bitrate:
+            options |= {"b": str(rate), "maxrate": str(rate), "bufsize": str(_BUFFER_SECONDS * rate)}
+            options |= {name: value.format(rate=rate) for name, value in (encoder.bitrate_options or {}).items()}
         elif encoder.crf_option:
             crf = encoder.default_crf if self.crf is None else self.crf
             lowest, highest = encoder.crf_range

@@ -36,10 +36,16 @@ class TrackEncoding:
     @property
     def keeps_gops(self) -> bool:
         """MPEG-2 keeps each frame's type, so that the source's GOP timecodes fit the new GOPs as they are."""
+        return self._stays_mpeg2 and not self.settings.keyframe_seconds
+
+    @property
+    def _stays_mpeg2(self) -> bool:
         return self.encoder.name == self.track.codec == "mpeg2video"
 
-    def frame_type(self, frame: av.VideoFrame) -> int:
-        """What to ask of the encoder for a frame of the source."""
+    def frame_type(self, frame: av.VideoFrame, seconds: float, previous_seconds: float) -> int:
+        """What to ask of the encoder for a frame of the source. Times count from the track's first frame."""
+        if self.settings.keyframe_seconds:
+            return PictureType.I if self.settings.starts_interval(seconds, previous_seconds) else PictureType.NONE
         if self.keeps_gops:
             return frame.pict_type
         return PictureType.I if frame.key_frame and self.track.chose_keyframes else PictureType.NONE
@@ -92,12 +98,13 @@ class TrackEncoding:
             context.flags |= Flags.interlaced_dct | Flags.interlaced_me
             if context.field_order in _BOTTOM_FIELD_FIRST:
                 params["bff"] = "1"  # x264 would learn it from the frames only after its first.
-        options = self.settings.options(self.encoder, params, given_keyframes=self.track.chose_keyframes)
+        given_keyframes = self.track.chose_keyframes or bool(self.settings.keyframe_seconds)
+        options = self.settings.options(self.encoder, params, given_keyframes=given_keyframes)
         options |= self._profile(layout_of(context.pix_fmt or ""), context.field_order > _PROGRESSIVE)
         if self.keeps_gops:
-            limit = self.track.headers.rate_limit
             options["bf"] = str(_MOST_MPEG_B_FRAMES)
-            options |= limit.encoder_options(frame.width * frame.height * self.track.rate) if limit else {}
+        if self._stays_mpeg2 and (limit := self.track.headers.rate_limit) and not self.settings.bitrate:
+            options |= limit.encoder_options(frame.width * frame.height * self.track.rate)
         if self.kind.muxer == "avi":  # It has no presentation times to undo reordering with.
             options["bf"] = "0"
         context.options = options

@@ -62,6 +62,7 @@ class TrackWriter:
         self._frames = self._packets = 0
         self._gop_timecodes = iter(track.headers.gop_timecodes if encoding.keeps_gops else ())
         self._first_pts = frame.pts or 0
+        self._seconds = 0.0  # Of the latest frame, since the first.
         self._last_dts: int | None = None
         self._lead = 0  # How long before the first frame is shown decoding starts.
         self._shape = (frame.width, frame.height, frame.format.name)
@@ -99,8 +100,9 @@ class TrackWriter:
             self._shape = shape
         number = self._frames
         self.expect(FrameFacts.of(frame))
+        previous, self._seconds = self._seconds, float(((frame.pts or 0) - self._first_pts) * self._time_base)
         frame.pts, frame.duration, frame.time_base = number, 1, self._context.time_base
-        frame.pict_type = self.encoding.frame_type(frame)
+        frame.pict_type = self.encoding.frame_type(frame, self._seconds, previous)
         self._output.mux(self._timed(self._context.encode(frame)))
 
     def expect(self, frame: FrameFacts) -> None:

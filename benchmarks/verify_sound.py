@@ -8,7 +8,8 @@ from pathlib import Path
 from tables import print_header, print_row
 from tampering import ffmpeg
 
-from flowmark.comparing.sound import Passage, compare_sound, duration_seconds, sound_tracks
+from flowmark.comparing.sound import Passage, compare_sound, sound_tracks
+from flowmark.media.reader import duration_seconds
 
 ENCODINGS = (
     "-c:a aac -b:a 128k",

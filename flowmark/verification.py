@@ -11,7 +11,7 @@ from flowmark.comparing.comparison import Comparison, PassingComparison, compare
 from flowmark.comparing.original import SequentialOriginal, announced
 from flowmark.comparing.recutting import judge_order
 from flowmark.comparing.references import RECORDED_OUTPUT, Reference, References
-from flowmark.comparing.sound import SoundChange, compare_sound, duration_seconds, sound_tracks
+from flowmark.comparing.sound import SoundChange, compare_sound, sound_tracks
 from flowmark.comparing.treatment import Treatment
 from flowmark.detection import Detection, glance
 from flowmark.errors import InputError
@@ -19,7 +19,7 @@ from flowmark.keys import Key, KeySources
 from flowmark.ledger import LedgerSource, Row
 from flowmark.ledger.tracing import original_frames as recorded_frames
 from flowmark.media.picture import Picture
-from flowmark.media.reader import is_still, read_pictures, video_tracks
+from flowmark.media.reader import duration_seconds, is_still, read_pictures, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.reading.search import Expected, Known, Search
 from flowmark.storage.files import FileName, fetched, sha256_of

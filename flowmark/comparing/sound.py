@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from flowmark.media.reader import read_pictures
+from flowmark.media.reader import duration_seconds, read_pictures
 from flowmark.media.reading.decoding import packets
 from flowmark.media.reading.source import Source
 from flowmark.media.stills.reading import picture_format
@@ -55,15 +55,6 @@ def sound_tracks(path: Path) -> list[int]:
         return []
     with source.container() as container:
         return [stream.index for stream in container.streams.audio]
-
-
-def duration_seconds(path: Path) -> float:
-    """As the header has it, for all tracks together; 0 if it does not say."""
-    source = Source.of(path)
-    if picture_format(source):
-        return 0.0
-    with source.container() as container:
-        return (container.duration or 0) / av.time_base
 
 
 def compare_sound(

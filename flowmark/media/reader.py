@@ -47,6 +47,15 @@ def header_frame_count(path: Openable, track: int | None = None) -> int | None:
         return stream.frames or round(_duration_seconds(container, stream) * frame_rate(stream)) or None
 
 
+def duration_seconds(path: Openable) -> float:
+    """As the header has it, for all tracks together; 0 if it does not say."""
+    source = Source.of(path)
+    if picture_format(source):
+        return 0.0
+    with source.container() as container:
+        return _duration_seconds(container)
+
+
 def read_pictures(
     source: Openable | BinaryIO, track: int | None = None, damage: list[str] | None = None
 ) -> Generator[Picture, None, None]:
@@ -135,8 +144,8 @@ def _track(source: Source, container: InputContainer, track: int | None) -> av.V
     return streams[min(streams) if track is None else track]
 
 
-def _duration_seconds(container: InputContainer, stream: av.VideoStream) -> float:
-    if stream.duration:
+def _duration_seconds(container: InputContainer, stream: av.VideoStream | None = None) -> float:
+    if stream and stream.duration:
         return float(stream.duration * time_base_of(stream))
     return (container.duration or 0) / av.time_base
 

@@ -12,14 +12,27 @@ if TYPE_CHECKING:
     from flowmark.keys import Key
     from flowmark.media.rewrite import Encoding
     from flowmark.model.runtime import Model
+    from flowmark.signing import Signer
     from flowmark.verification import verify
 
-__all__ = ["Encoding", "FlowMarkError", "InputError", "Key", "Model", "Watermarker", "detect", "embed", "verify"]
+__all__ = [
+    "Encoding",
+    "FlowMarkError",
+    "InputError",
+    "Key",
+    "Model",
+    "Signer",
+    "Watermarker",
+    "detect",
+    "embed",
+    "verify",
+]
 
 _HOMES = {
     "Encoding": "media.rewrite",
     "Key": "keys",
     "Model": "model.runtime",
+    "Signer": "signing",
     "Watermarker": "frames",
     "detect": "detection",
     "embed": "embedding",

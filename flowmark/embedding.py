@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +21,8 @@ from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
 from flowmark.media.rewrite import Encoding, Rewritten, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
-from flowmark.storage.atomic import atomic_output
+from flowmark.signing import Signer, check_signable, keep_manifest
+from flowmark.storage.atomic import atomic_output, write_errors_named
 from flowmark.storage.attributes import attributes_for
 from flowmark.storage.files import fetched, sha256_of
 from flowmark.storage.listing import state_of
@@ -59,10 +60,23 @@ class Embedded:
     labels: dict[str, str] = field(default_factory=dict, hash=False)
     ledger: str | None = None
     """Where the marking is recorded."""
+    manifest: bytes | None = field(default=None, repr=False)
+    """The C2PA manifest store that the copy was signed with."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "manifest"} | {
+            "signed": bool(self.manifest)
+        }
+
+    def with_manifest(self, manifest: bytes) -> "Embedded":
+        """The source's own credentials are then no loss, since the manifest holds them as its parent's."""
+        return replace(
+            self, manifest=manifest, not_carried=tuple(what for what in self.not_carried if "C2PA" not in what)
+        )
 
     def row(self, **columns: Any) -> Row:
         """This marking as a ledger's row. `columns` must name the source and the output, and may set any other."""
-        known = {name: value for name, value in vars(self).items() if name not in ("word", "ledger")}
+        known = {name: value for name, value in vars(self).items() if name not in ("word", "ledger", "manifest")}
         known |= {"not_carried": "; ".join(self.not_carried) or None, "status": "marked", "time_ns": time.time_ns()}
         return Row(**known | columns)
 
@@ -80,6 +94,7 @@ def embed(
     key: KeySource = None,
     model: ModelSource = None,
     model_uri: str | None = None,
+    signer: Signer | None = None,
     on_frame: Callable[[], object] | None = None,
 ) -> Embedded:
     """Write `source` to `destination` with `id`, or a new random one, in every frame. Either may be on S3.
@@ -90,6 +105,8 @@ def embed(
     check_strength(strength)
     if check_labels(labels) and ledger is False:
         raise InputError("Labels are kept only in a ledger, so they would be lost without one.")
+    if signer:
+        check_signable(Path(str(destination)).suffix)
     original, copy, book = Location.parse(source), Location.parse(destination), ledger_for_writing(ledger)
     with fetched(source) as path, ExitStack() as after_naming:
         video_tracks(path)  # Bad input is refused before a key or a ledger is made for it.
@@ -101,6 +118,9 @@ def embed(
             if book:
                 book.check_writable()
             result = job.run_until_readable(strength, encoding)
+            if signer:
+                with write_errors_named(destination):
+                    result = result.with_manifest(_sign_in_place(draft, path, video_id, signer))
             result = replace(result, not_carried=result.not_carried + attributes.not_carried, labels=labels)
             if book is None:
                 return result
@@ -110,9 +130,18 @@ def embed(
             row = result.row(
                 source=original.uri, source_version=version, output=copy.uri, model_uri=model_uri, **hashes
             )
+            if result.manifest:
+                keep_manifest(book.location, hashes["output_sha256"], result.manifest)
             after_naming.enter_context(book.recording(row))
     book.tidy()
     return replace(result, ledger=book.location.uri)
+
+
+def _sign_in_place(draft: Path, source: Path, video_id: str, signer: Signer) -> bytes:
+    with source.open("rb") as parent, draft.open("rb") as unsigned:
+        draft.unlink()
+        with draft.open("w+b") as signed:
+            return signer.sign(parent, unsigned, signed, draft.suffix, video_id)
 
 
 def never_readable(source: Openable, output_name: str) -> UnreadableMarkError:

@@ -6,7 +6,7 @@ from flowmark.errors import InputError
 
 _CLUSTER = ("ray", "mlflow", "fastapi", "prometheus_client", "psutil")
 _TRAIN = ("torch", "diffusers", "huggingface_hub", "kornia", "lpips", "matplotlib", "onnx", "safetensors")
-MODULES = {"cluster": _CLUSTER, "train": _TRAIN + _CLUSTER}
+MODULES = {"cluster": _CLUSTER, "sign": ("c2pa", "cryptography"), "train": _TRAIN + _CLUSTER}
 
 
 def pip_line(extra: str) -> str:

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import flowmark
 from flowmark.media.scheduling import leave_real_time
+from tests.certificates import issue
 from tests.footage import frames_of, write_video
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -47,6 +48,12 @@ def sample_clip():
 @pytest.fixture(scope="session")
 def key():
     return flowmark.Key(bytes(range(32)))
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """Files to sign with: `.chain`, `.key`, and the `.root` that issued them."""
+    return issue(tmp_path_factory.mktemp("certificates"))
 
 
 @pytest.fixture(scope="session")

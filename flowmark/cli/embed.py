@@ -1,7 +1,6 @@
 """`flowmark embed`."""
 
 import argparse
-from dataclasses import asdict
 from pathlib import Path
 
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
@@ -11,7 +10,9 @@ from flowmark.cli.options import (
     add_ledger_options,
     add_marking_options,
     add_model_options,
+    add_signing_options,
     chosen_encoding,
+    chosen_signer,
     open_model,
 )
 
@@ -25,6 +26,7 @@ def add_commands(subparsers: Subparsers) -> None:
     )
     add_marking_options(embed)
     embed.add_argument("--overwrite", action="store_true", help="replace DST if it exists")
+    add_signing_options(embed)
     add_label_option(embed)
     add_ledger_options(embed)
     add_key_option(embed)
@@ -53,6 +55,7 @@ def _embed(args: argparse.Namespace) -> Outcome:
             key=args.key_file,
             model=open_model(args),
             model_uri=args.model_uri,
+            signer=chosen_signer(args),
             on_frame=progress.update,
         )
     frames = f"{result.frames} frame{'s' * (result.frames != 1)}"
@@ -61,5 +64,7 @@ def _embed(args: argparse.Namespace) -> Outcome:
         lines.append(f"The strength was raised to {result.strength:g} so that the mark reads back.")
     if result.previous_id:
         lines.append(f"The source already carried ID {result.previous_id} under this key.")
+    if result.manifest:
+        lines.append("Signed with Content Credentials.")
     lines += [f"Not carried over: {what}" for what in result.not_carried]
-    return Outcome(asdict(result), lines)
+    return Outcome(result.as_json(), lines)

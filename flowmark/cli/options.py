@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flowmark.cli.common import Once
+from flowmark.errors import InputError
+from flowmark.text import parse_bitrate
 
 if TYPE_CHECKING:
     from flowmark.media.rewrite import Encoding
     from flowmark.model.runtime import Model
+    from flowmark.signing import Signer
 
 
 def add_marking_options(command: argparse.ArgumentParser) -> None:
@@ -16,8 +19,32 @@ def add_marking_options(command: argparse.ArgumentParser) -> None:
     quality = command.add_mutually_exclusive_group()
     quality.add_argument("--crf", metavar="N", type=float, help="default: visually transparent, 18 for H.264")
     quality.add_argument("--lossless", action="store_true")
+    quality.add_argument("--bitrate", metavar="RATE", type=_bitrate, help="of the video, such as 5M or 800k")
     command.add_argument("--codec", help="a codec or a hardware encoder, such as h264_nvenc (default: the source's)")
     command.add_argument("--preset", help="encoder speed, by x264's names (default: medium)")
+    command.add_argument(
+        "--keyframe-seconds",
+        metavar="N",
+        type=float,
+        help="a keyframe every N seconds (default: where the source has them)",
+    )
+
+
+def add_signing_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--sign",
+        metavar="CHAIN.pem",
+        type=Path,
+        action=Once,
+        help="add Content Credentials (C2PA), under these certificates",
+    )
+    command.add_argument("--sign-key", metavar="KEY.pem", type=Path, action=Once, help="the first one's private key")
+    command.add_argument(
+        "--timestamp-url",
+        metavar="URL",
+        action=Once,
+        help="have this RFC 3161 server date the signature (default: none)",
+    )
 
 
 def add_search_options(command: argparse.ArgumentParser) -> None:
@@ -45,6 +72,13 @@ def add_ledger_options(command: argparse.ArgumentParser, *, several: bool = Fals
 
 def add_label_option(command: argparse.ArgumentParser, help: str = "keep this with the record; repeatable") -> None:
     command.add_argument("--label", metavar="NAME=VALUE", dest="labels", action=_Label, default={}, help=help)
+
+
+def _bitrate(text: str) -> int:
+    try:
+        return parse_bitrate(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 class _Label(argparse.Action):
@@ -77,7 +111,17 @@ def open_model(args: argparse.Namespace) -> "Model":
 def chosen_encoding(args: argparse.Namespace) -> "Encoding":
     from flowmark.media.rewrite import Encoding
 
-    return Encoding(args.codec, args.crf, args.preset, args.lossless)
+    return Encoding(args.codec, args.crf, args.preset, args.lossless, args.bitrate, args.keyframe_seconds)
+
+
+def chosen_signer(args: argparse.Namespace) -> "Signer | None":
+    if args.sign and args.sign_key:
+        from flowmark.signing import Signer
+
+        return Signer.load(args.sign, args.sign_key, args.timestamp_url)
+    if args.sign or args.sign_key or args.timestamp_url is not None:
+        raise InputError("Signing needs both --sign CHAIN.pem and --sign-key KEY.pem.")
+    return None
 
 
 def chosen_search(args: argparse.Namespace) -> dict[str, Any]:

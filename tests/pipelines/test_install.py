@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from flowmark.extras import MODULES
 from tests.footage import frames_of, write_video
 from tests.pipelines.installs import libraries
 from tests.pipelines.processes import user_environment
@@ -73,7 +72,7 @@ def test_a_command_that_lacks_its_extra_names_the_pip_line(run, have, command, l
         ("cluster", "service.launch service.deployment service.app service.batch_runner promotion.promote evaluate"),
         ("train", "training.train training.worker studies"),
     ],
-    ids=MODULES,
+    ids=["cluster", "train"],
 )
 def test_an_extra_has_what_its_commands_import(run, extra, modules):
     imports = ", ".join(f"pipelines.{module}" for module in modules.split())

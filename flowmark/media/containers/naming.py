@@ -1,6 +1,7 @@
 """The extension that a file without a name should have."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.reading.source import Source, format_name
@@ -9,7 +10,7 @@ from flowmark.media.stills.reading import picture_format
 _TS_SYNC = b"\x47"
 
 
-def own_suffix(path: Path) -> str | None:
+def own_suffix(path: Path | BinaryIO) -> str | None:
     """The extension under which a copy keeps the file's container, or None if that cannot be written."""
     source = Source.of(path)
     if file_type := picture_format(source):

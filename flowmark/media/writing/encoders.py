@@ -120,6 +120,7 @@ ENCODERS = {
             preset_option="preset",
             presets=(12, 11, 10, 9, 9, 8, 6, 4, 2),
             params_option="svtav1-params",
+            params={"mbr-overshoot-pct": "0"},  # It would pass a bit rate by half.
             carries=_RESIZES,
             given_keyframes={"svtav1-params": "keyint=-1"},
             bitrate_options={"b": "0", "crf": "10"},  # Only under a CRF does it take keyframes where it is told.

@@ -172,7 +172,7 @@ class Ledger:
             if size <= _SMALL_BYTES:
                 file = pa.BufferReader(part.read_bytes() if part.is_local else _downloaded(part, size))
             else:
-                file = part.filesystem.open_input_file(part.path)
+                file = pa.OSFile(part.path) if part.is_local else pa.PythonFile(part.open(), "r")
             try:
                 with parquet.opened(part, file, pre_buffer=size > _SMALL_BYTES and not part.is_local) as opened:
                     return [read(part, opened)]

@@ -1,26 +1,29 @@
-"""Local folders and S3 prefixes behind one small type."""
+"""Local folders and object storage behind one small type."""
 
 import errno
+import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from flowmark.errors import InputError
+from flowmark.storage import accounts, objects, s3
 from flowmark.storage.attributes import Attributes
 from flowmark.storage.listing import IRREGULAR, MISSING, state_of, walk
-from flowmark.storage.s3 import s3_client
 from flowmark.storage.scratch import draft_folder, remove_drafts_of, scratch_folder
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
-S3 = "s3://"
+SCHEMES = tuple(f"{scheme}://" for scheme in accounts.SERVICES)
+_CHUNKS = 9000  # S3 and Google take 10,000 for an object.
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,10 @@ class Location:
         if isinstance(name, Location):
             return name
         text = os.fspath(name)
-        if text.startswith(S3) and text.removeprefix(S3).strip("/"):
+        if text.startswith(SCHEMES) and text.partition("://")[2].strip("/"):
             return cls(text.rstrip("/"))
         if "://" in text or "\0" in text:
-            raise InputError(f"Cannot use {text!r}: give a local path or s3://BUCKET/PREFIX.")
+            raise InputError(f"Cannot use {text!r}: give a local path, or BUCKET/PREFIX after s3://, gs:// or az://.")
         return cls(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111  pathlib raises on "~a.mp4" and on loops.
 
     def __str__(self) -> str:
@@ -57,12 +60,17 @@ class Location:
 
     @property
     def is_local(self) -> bool:
-        return not self.uri.startswith(S3)
+        return not self.uri.startswith(SCHEMES)
+
+    @property
+    def scheme(self) -> str:
+        """s3, gs or az, or empty if it is local."""
+        return "" if self.is_local else self.uri.partition("://")[0]
 
     @property
     def path(self) -> str:
         """The name that `filesystem` knows this by."""
-        return self.uri.removeprefix(S3)
+        return self.uri if self.is_local else self.uri.partition("://")[2]
 
     @property
     def name(self) -> str:
@@ -83,8 +91,8 @@ class Location:
 
     @property
     def filesystem(self) -> "FileSystem":
-        """For Parquet and Ray."""
-        return _filesystem("file:///" if self.is_local else S3 + self.bucket)
+        """For Ray Train, which takes no other."""
+        return _filesystem(self.scheme, "" if self.is_local else self.bucket)
 
     def is_file(self) -> bool:
         return bool((self.is_local or self.key) and state_of(self).version)
@@ -101,15 +109,23 @@ class Location:
         """Remove this file, if it is there."""
         if self.is_local:
             Path(self.path).unlink(missing_ok=True)
+        else:
+            objects.delete(self)
+
+    def delete_folder(self) -> None:
+        """Remove all that is under this name, if anything is."""
+        if self.is_local:
+            shutil.rmtree(self.path, ignore_errors=True)
             return
-        with s3_client(self) as client:
-            client.delete_object(Bucket=self.bucket, Key=self.key)
+        with ThreadPoolExecutor(objects.AT_ONCE) as threads:
+            list(threads.map(Location.delete, [self / name for name, _ in walk(self)]))
+
+    def open(self) -> BinaryIO:
+        """To read and seek in. An object is fetched by ranges, and reading fails if it is replaced meanwhile."""
+        return Path(self.path).open("rb") if self.is_local else io.BufferedReader(objects.RangedReader(self))
 
     def read_bytes(self) -> bytes:
-        if self.is_local:
-            return Path(self.path).read_bytes()
-        with s3_client(self) as client:
-            return client.get_object(Bucket=self.bucket, Key=self.key)["Body"].read()
+        return Path(self.path).read_bytes() if self.is_local else objects.read(self)
 
     def read_json(self) -> Any:
         try:
@@ -121,8 +137,8 @@ class Location:
         """This file if it is local. Otherwise it is downloaded to `copy`."""
         if self.is_local:
             return Path(self.path)
-        with s3_client(self) as client, copy.open("wb") as file:
-            client.download_fileobj(self.bucket, self.key, file)
+        with objects.RangedReader(self) as source, copy.open("wb") as file:
+            shutil.copyfileobj(source, file, objects.CHUNK_BYTES)
         return copy
 
     @contextmanager
@@ -148,8 +164,9 @@ class Location:
     def publish(self, draft: Path, attributes: Attributes | None = None, *, overwrite: bool = True) -> None:
         """Give a draft this name. It appears whole or not at all, and survives a power cut once this returns."""
         if not self.is_local:
-            with s3_client(self, overwrite=overwrite) as client, draft.open("rb") as file:
-                client.upload_fileobj(file, self.bucket, self.key, dict(attributes.arguments) if attributes else None)
+            size = draft.stat().st_size
+            with draft.open("rb") as source, self.writing(attributes, overwrite=overwrite, most_bytes=size) as file:
+                shutil.copyfileobj(source, file, objects.CHUNK_BYTES)
             return
         target = Path(self.path)
         try:
@@ -174,6 +191,23 @@ class Location:
             yield draft
             self.publish(draft, attributes, overwrite=overwrite)
 
+    @contextmanager
+    def writing(
+        self, attributes: Attributes | None = None, *, overwrite: bool = True, most_bytes: int = 256 << 30
+    ) -> Iterator[BinaryIO]:
+        """A file to write from start to end, which is published when the block succeeds. An object takes no disk.
+
+        It goes up in chunks of 8 MiB, or of a 9,000th of `most_bytes` if that is more.
+        """
+        if self.is_local:
+            with self.staged(overwrite=overwrite) as draft, draft.open("wb") as local:
+                yield local
+            return
+        headers = attributes.headers if attributes else {}
+        uploading = s3.uploading if s3.is_needed(self, headers) else objects.uploading
+        with uploading(self, headers, max(objects.CHUNK_BYTES, most_bytes // _CHUNKS), overwrite) as write:
+            yield _Inlet(write)  # type: ignore[misc]
+
     def upload(self, path: Path, attributes: Attributes | None = None, *, overwrite: bool = True) -> None:
         """Copy a local file here. Without `overwrite`, FileExistsError tells all but one of several writers."""
         if not self.is_local:
@@ -192,8 +226,24 @@ class Location:
             remove_drafts_of(Path(self.path))
 
 
+class _Inlet(io.RawIOBase):
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write, self._written = write, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._written
+
+    def write(self, data: Any) -> int:
+        self._write(data := bytes(data))
+        self._written += len(data)
+        return len(data)
+
+
 FileName = str | os.PathLike[str] | Location
-"""A local path or an s3:// address."""
+"""A local path or an s3://, gs:// or az:// address."""
 
 
 def data_folder() -> Path:
@@ -228,8 +278,13 @@ def _sync(path: Path) -> None:
 
 
 @cache
-def _filesystem(root: str) -> "FileSystem":
-    from pyarrow.fs import FileSystem
+def _filesystem(scheme: str, bucket: str) -> "FileSystem":
+    from pyarrow import fs
 
+    if not scheme:
+        return fs.LocalFileSystem()
+    if scheme == "az":
+        options = accounts.options_for(scheme, bucket)
+        return fs.AzureFileSystem(**{name: options.get(name) for name in ("account_name", "account_key", "sas_token")})
     # from_uri honours AWS_ENDPOINT_URL and otherwise finds the bucket's region.
-    return FileSystem.from_uri(root)[0]
+    return fs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]

@@ -101,6 +101,6 @@ def _read_row(shard: Location, number: int) -> bytes:
 @lru_cache(maxsize=64)
 def _open(shard: Location) -> pq.ParquetFile:
     try:
-        return pq.ParquetFile(shard.filesystem.open_input_file(shard.path))
+        return pq.ParquetFile(shard.path if shard.is_local else shard.open())
     except ValueError as error:
         raise InputError(f"The shard {shard} is damaged ({error}). Delete it. {_REMEDY}") from error

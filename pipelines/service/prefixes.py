@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from flowmark.errors import InputError
-from flowmark.storage.location import S3, Location
+from flowmark.storage.location import SCHEMES, Location
 from pipelines.service.settings import Settings
 
 _RECORDS = ".flowmark-batches"
@@ -49,8 +49,8 @@ def _real(text: str) -> Location | None:
     """Where a name leads once links are followed. None for one that stores may read in different ways."""
     if re.search(r"[\0-\x1f]", text) or {".", ".."} & set(re.split(r"[/\\]", text)):
         return None
-    if text.startswith(S3):
-        return None if "//" in text.removeprefix(S3) else Location(text.rstrip("/"))
+    if text.startswith(SCHEMES):
+        return None if "//" in text.partition("://")[2] else Location(text.rstrip("/"))
     return Location(os.path.realpath(text)) if text.startswith("/") else None
 
 

@@ -2,31 +2,36 @@ import shutil
 
 import pytest
 
-from flowmark.storage import location, s3
 from flowmark.storage.location import Location
+from tests.ledger.google import google_stand_in
 from tests.pipelines.processes import free_port
-from tests.pipelines.servers import minio_server
+from tests.pipelines.servers import azurite_server, forget_clients, minio_server
 
 
-def forget_clients():
-    """They are bound to the server that they first met, and other tests run their own."""
-    for cached in (s3.client, s3._creating_client, location._filesystem):
-        cached.cache_clear()
-
-
-@pytest.fixture(scope="module")
-def aws(tmp_path_factory):
-    if not shutil.which("minio"):
-        pytest.skip("needs `minio` on PATH")
-    with (
-        minio_server(tmp_path_factory.mktemp("minio"), free_port()) as variables,
-        pytest.MonkeyPatch.context() as patch,
-    ):
+def connected_to(server, program=None):
+    if program and not shutil.which(program):
+        pytest.skip(f"needs `{program}` on PATH")
+    with server as variables, pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
         forget_clients()
         yield
         forget_clients()
+
+
+@pytest.fixture(scope="module")
+def aws(tmp_path_factory):
+    yield from connected_to(minio_server(tmp_path_factory.mktemp("minio"), free_port()), "minio")
+
+
+@pytest.fixture(scope="module")
+def azure(tmp_path_factory):
+    yield from connected_to(azurite_server(tmp_path_factory.mktemp("azurite"), free_port()), "azurite-blob")
+
+
+@pytest.fixture(scope="module")
+def google():
+    yield from connected_to(google_stand_in())
 
 
 @pytest.fixture
@@ -37,3 +42,12 @@ def bucket(aws, tmp_path):
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.cluster)])
 def place(request, tmp_path):
     return Location.parse(tmp_path / "place") if request.param == "local" else request.getfixturevalue("bucket")
+
+
+@pytest.fixture(params=["local", "gs", *(pytest.param(each, marks=pytest.mark.cluster) for each in ("s3", "az"))])
+def anywhere(request, tmp_path):
+    """As `place`, in every kind of store."""
+    if request.param == "local":
+        return Location.parse(tmp_path / "place")
+    request.getfixturevalue({"s3": "aws", "gs": "google", "az": "azure"}[request.param])
+    return Location.parse(f"{request.param}://videos/{tmp_path.name}")

@@ -9,7 +9,7 @@ import pytest
 
 import flowmark
 from flowmark.ledger import Ledger, Row, open_ledgers
-from flowmark.storage.s3 import client
+from flowmark.storage.accounts import aws_client as client
 from pipelines.cli import main
 from tests.footage import scene, write_video
 

@@ -1,18 +1,29 @@
 """Real MinIO, MLflow and Ray servers, on loopback."""
 
+import hmac
 import os
 import secrets
 import subprocess
 import tempfile
+from base64 import b64encode
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import httpx
+
+from flowmark.storage import accounts, location, s3
 from flowmark.storage.location import Location
 from pipelines.private_ray import LEAN_SETTINGS, private_home
 from tests.pipelines.commands import CHECKOUT
 from tests.pipelines.processes import free_port, serving, started, user_environment, wait_until_healthy
 
 HEAD_CPUS = 4
+
+
+def forget_clients():
+    """They are bound to the server that they first met, and other tests run their own."""
+    for cached in (accounts.aws_client, accounts._aws_session, s3._creating_client, location._filesystem):
+        cached.cache_clear()
 
 
 @contextmanager
@@ -30,8 +41,29 @@ def minio_server(folder, port):
             "AWS_ACCESS_KEY_ID": user,
             "AWS_SECRET_ACCESS_KEY": password,
             "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": str(folder / "no config"),
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+
+
+@contextmanager
+def azurite_server(folder, port):
+    """Gives the variables of Microsoft's emulator, with the container `videos`."""
+    key, endpoint = b"only-for-tests", f"http://127.0.0.1:{port}/flowmark"
+    command = ["azurite-blob", "--blobHost=127.0.0.1", f"--blobPort={port}", "--inMemoryPersistence"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck", "--silent"]
+    account = {"AZURITE_ACCOUNTS": f"flowmark:{b64encode(key).decode()}"}
+    # Only a signed request can make a container, and OpenDAL has none for that.
+    version = "2021-08-06"
+    signed = "PUT" + "\n" * 12 + f"x-ms-version:{version}\n/flowmark/flowmark/videos\nrestype:container"
+    signature = b64encode(hmac.digest(key, signed.encode(), "sha256")).decode()
+    headers = {"x-ms-version": version, "Authorization": f"SharedKey flowmark:{signature}"}
+    with started(command, os.environ | account, cwd=folder) as process:
+        with httpx.Client(transport=httpx.HTTPTransport(retries=8), trust_env=False) as client:
+            client.put(f"{endpoint}/videos?restype=container", headers=headers).raise_for_status()
+        assert process.poll() is None
+        stated = f"AccountName=flowmark;AccountKey={b64encode(key).decode()};BlobEndpoint={endpoint};"
+        yield {"AZURE_STORAGE_CONNECTION_STRING": stated}
 
 
 @contextmanager

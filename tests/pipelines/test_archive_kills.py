@@ -12,13 +12,13 @@ import pytest
 
 import flowmark
 from flowmark.ledger.folder import FOLDER
+from flowmark.storage.accounts import aws_client as _client
 from flowmark.storage.listing import walk
 from flowmark.storage.location import Location
-from flowmark.storage.s3 import client as _client
 from tests.pipelines.archives import clip, counts, outputs, rows
 from tests.pipelines.commands import CHECKOUT, flowmark_here, job_here
 from tests.pipelines.processes import free_port, started
-from tests.pipelines.servers import minio_server
+from tests.pipelines.servers import forget_clients, minio_server
 
 pytestmark = pytest.mark.cluster
 
@@ -133,12 +133,12 @@ def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypa
     headers = {"ContentType": "video/mp4", "CacheControl": "max-age=60", "Metadata": {"reel": "7"}}
     faults.set("decode-source.mov", "wait")
     command = ["flowmark", "archive", source.uri, destination.uri, "--workers=1", "--patience=0.1", "--json"]
-    request.addfinalizer(_client.cache_clear)
+    request.addfinalizer(forget_clients)
     with minio_server(tmp_path / "minio", port) as aws:
         variables = faults.variables(**aws, AWS_MAX_ATTEMPTS="1")
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        _client.cache_clear()
+        forget_clients()
         for frames, name in enumerate(names, 2):
             content = clip(tmp_path / f"clip{Path(name).suffix}", frames).read_bytes()
             _client().put_object(Bucket="videos", Key=f"in/{name}", Body=content, Tagging="rights=EU", **headers)

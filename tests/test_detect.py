@@ -136,6 +136,13 @@ def inset(rgb, number):
     return canvas
 
 
+def in_a_player(rgb, number):
+    page = np.full((720, 1280, 3), 244, np.uint8)
+    page[:60], page[90:660, 1020:1250], page[90:660, 30:990] = 208, 112, 0
+    page[240:510, 270:750] = rgb
+    return page
+
+
 def filmed(rgb, number):
     screen = cv2.copyMakeBorder(rgb, 12, 12, 12, 12, cv2.BORDER_CONSTANT)
     corners = np.float32([[90, 70], [590, 50], [600, 375], [80, 355]]) + np.float32(2 * np.sin(number / 3))
@@ -146,7 +153,12 @@ def filmed(rgb, number):
 
 @pytest.mark.parametrize(
     ("place", "region"),
-    [(over_its_blur, (0, 292, 480, 270)), (inset, (600, 40, 480, 270)), (filmed, (94, 64, 494, 300))],
+    [
+        (over_its_blur, (0, 292, 480, 270)),
+        (inset, (600, 40, 480, 270)),
+        (in_a_player, (270, 240, 480, 270)),
+        (filmed, (94, 64, 494, 300)),
+    ],
 )
 def test_a_picture_inside_another_is_found_with_its_region(place, region, marked, model, key):
     rgbs = [place(rgb, number) for number, rgb in enumerate(rgbs_of(marked, 12, (480, 270)))]
@@ -164,6 +176,20 @@ def test_a_slow_zoom_is_followed_from_block_to_block(marked, model, key):
     segments = detect_rgbs(rgbs, model, key).segments
     assert (segments[0].start, segments[-1].end) == (0, 96)
     assert sum(segment.end - segment.start for segment in segments if segment.id == ID) >= 80
+
+
+def test_following_a_zoom_stops_where_the_mark_does(source, marked, model, key):
+    rgbs = rgbs_of(marked, 21, (480, 270)) + rgbs_of(source, 48, (480, 270))[21:]
+    zooms = (cv2.getRotationMatrix2D((240, 135), 0, 1 + 0.003 * number) for number in range(48))
+    detection = detect_rgbs([cv2.warpAffine(*each, (480, 270)) for each in zip(rgbs, zooms, strict=True)], model, key)
+    assert [(segment.id, segment.start, segment.end) for segment in detection.segments] == [(ID, 0, 19)]
+
+
+def test_an_excerpt_that_fades_in_is_found_among_blends_and_placed(source, marked, model, key):
+    plain, excerpt = rgbs_of(source, 48, (480, 270)), rgbs_of(marked, 48, (480, 270))
+    rgbs = (plain + plain[::-1]) * 2 + plain[:12] + excerpt[12:37] + plain[37:] + plain[::-1]
+    segments = detect_rgbs(rgbs, model, key).segments
+    assert [(segment.id, segment.start, segment.end) for segment in segments] == [(ID, 204, 229)]
 
 
 def test_a_region_chooses_between_two_pictures(marked, marked_again, key, tmp_path, capsys, monkeypatch):

@@ -76,6 +76,10 @@ class PoseFinder:
         odds = _log_odds(self.margins(evidence, shift), self._known)
         return float(odds.max() - np.log(odds.size))
 
+    def pattern(self, symbols: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        """What a straightened map shows of a mark with these symbols in its slots."""
+        return repeat(self._carriers.modulate(symbols * self._weights * shift_phasors(shift).conj()))
+
     def search(self, evidence: np.ndarray, aspect: float, *, thorough: bool = True) -> list[Fit]:
         """The likeliest poses under stacked carriers, best first."""
         linear_maps = [(np.eye(2), 1), *lattice.candidates(evidence, aspect, thorough=thorough)]

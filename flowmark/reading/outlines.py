@@ -17,6 +17,8 @@ _LINES = 14
 _LEAST_LENGTH = 0.12 * _SIDE
 _LEAST_COVER = 0.4
 """The share of each side along which an edge must show."""
+_FLAT_STEP = 0.4
+"""In levels, between neighbours."""
 _BEZEL = 0.06 * _SIDE
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32) * GRID / 2
 
@@ -44,6 +46,8 @@ def outlines(samples: Sequence[Sample], count: int) -> list[np.ndarray]:
         shown = np.where(is_rim, 0, cover[line, end] - cover[line, start] - _LEAST_COVER * (end - start))
         score += shown
         is_closed &= (shown >= 0) & (end - start >= _LEAST_LENGTH)
+    # A page or a player has clearer edges than the picture in it, but is mostly flat.
+    score *= _detailed_share(mean[0], places.min(1), places.max(1))
     order = np.argsort(-score)
     corners, found = corners[order[(is_closed & (score > 0))[order]]], list[np.ndarray]()
     while len(corners) and len(found) < count:
@@ -54,6 +58,18 @@ def outlines(samples: Sequence[Sample], count: int) -> list[np.ndarray]:
         corners = corners[~is_near]
     centred = _centred(rows, row_cover, 1) + _centred(columns, column_cover, 0)
     return found[:count] + [new for new in centred if not any(np.allclose(new, old) for old in found[:count])]
+
+
+def _detailed_share(luma: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Of each box between corners [N, (x, y)]. Lone edges are no detail."""
+    steps = np.abs(luma[1:, 1:] - luma[1:, :-1] - luma[:-1, 1:] + luma[:-1, :-1]) + np.minimum(
+        np.abs(luma[1:, 1:] - luma[1:, :-1]), np.abs(luma[1:, 1:] - luma[:-1, 1:])
+    )
+    is_detailed = cv2.blur((steps > _FLAT_STEP).astype(np.float32), (7, 7)) > 0.3
+    sums = cv2.integral(np.pad(is_detailed, (0, 1)).astype(np.uint8))
+    (left, top), (right, bottom) = low.T, high.T
+    detailed = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return (detailed + 1) / ((high - low).prod(1) + 1)
 
 
 def _centred(lines: np.ndarray, cover: np.ndarray, axis: int) -> list[np.ndarray]:

@@ -4,25 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import cv2
 import numpy as np
 
-from flowmark.format.carriers import PILOT_SLOTS, WORD_SLOTS, Carriers, slot_symbols
+from flowmark.format.carriers import GRID, PILOT_SLOTS, WORD_SLOTS, Carriers, slot_symbols
 from flowmark.format.patterns import message_cover
 from flowmark.format.payload import WORD_BITS, signs
 from flowmark.keys import Key
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import Fit, PoseFinder
+from flowmark.reading.mask import decoded_mask
 from flowmark.reading.pooling import pooled
 from flowmark.reading.pose import Pose, homography
 from flowmark.reading.samples import WHOLE, Box
 
-_PROBE_FRAMES = 4
 _DECISIVE_MERIT = 25.0
 LEAD_MERIT = 5.0
 """Unmarked footage seldom reaches it, and a mark that can be proved nearly always does."""
 DRIFT_RUN = 3
 """Samples over which a slow drift does little harm."""
 _FAINT_RANGE = 70.0
+_OUTLINE_SEARCH = 2.0
+"""The log of the number of outlines tried."""
 _ZOOMED_OUT = Pose(homography(2 * np.eye(2)))
 _SOFT_SLOTS = np.concatenate([WORD_SLOTS, PILOT_SLOTS])
 Words = Sequence[tuple[Key, np.ndarray]]
@@ -90,6 +93,10 @@ class Reader(ABC):
     @abstractmethod
     def read(self, grids: np.ndarray, correction: Correction) -> Reading: ...
 
+    @abstractmethod
+    def mask(self, grid: np.ndarray, correction: Correction, word: np.ndarray, key: int = 0) -> np.ndarray:
+        """[256, 256]: how likely each place of the corrected grid is to be marked, given the word that was read."""
+
     def pool(self, reading: Reading, grids: np.ndarray, fresh: np.ndarray) -> Reading:
         """A closer reading of the same `grids` together."""
         return reading
@@ -98,9 +105,13 @@ class Reader(ABC):
         """The reading of some of the grids."""
         return Reading(reading.correction, reading.soft[places])
 
+    def may_show_mark(self, reading: Reading) -> bool:
+        """Whether any one of the grids is a lead by itself. Without a pilot, that cannot be ruled out."""
+        return True
+
     def glimpse(self, grids: np.ndarray, correction: Correction) -> Reading:
         """Of the first grid and the mean of all: enough to tell whether they are worth reading."""
-        return self.read(np.stack([grids[0], grids.mean(0)][: len(grids)]), correction)
+        return self.read(_first_and_mean(grids), correction)
 
     def follow(self, grids: np.ndarray, reading: Reading, times: np.ndarray) -> Reading | None:
         """A reading with a pose for each grid, if `reading` shows a mark in some of them."""
@@ -128,6 +139,10 @@ class LearnedReader(Reader):
     def read(self, grids: np.ndarray, correction: Correction) -> Reading:
         return Reading(correction, self.logits(grids, correction)[..., :WORD_BITS])
 
+    def mask(self, grid: np.ndarray, correction: Correction, word: np.ndarray, key: int = 0) -> np.ndarray:
+        """The network's own, which has no use for the word."""
+        return cv2.resize(self.model.decode(correction.apply(grid)[None]).mask[0, 0], (GRID, GRID))
+
     def logits(self, grids: np.ndarray, correction: Correction) -> np.ndarray:
         """[N, key, bit]: the word, and then the index's chips."""
         covers = np.stack([message_cover(key, self.model.config.message_length) for key in self.keys])
@@ -141,6 +156,10 @@ class KeyedReader(Reader):
 
     def read(self, grids: np.ndarray, correction: Correction, log_search: float = 0.0) -> Reading:
         return self._reading(self._evidence(grids, correction), correction, log_search)
+
+    def mask(self, grid: np.ndarray, correction: Correction, word: np.ndarray, key: int = 0) -> np.ndarray:
+        pattern = self.finder.only(key).pattern(slot_symbols(signs(word)), correction.pose.shift)
+        return decoded_mask(self._evidence(grid[None], correction)[0], pattern)
 
     def part(self, reading: Reading, places: np.ndarray) -> Reading:
         assert reading.maps is not None
@@ -157,8 +176,12 @@ class KeyedReader(Reader):
         soft *= np.linalg.norm(plain, axis=1, keepdims=True) / (np.linalg.norm(soft, axis=1, keepdims=True) + 1e-12)
         return replace(reading, gained=soft - plain, evidence=evidence, log_odds=self.finder.log_odds(evidence, shift))
 
+    def may_show_mark(self, reading: Reading) -> bool:
+        assert reading.maps is not None
+        return any(self.finder.log_odds(each, reading.correction.pose.shift) > LEAD_MERIT for each in reading.maps)
+
     def glimpse(self, grids: np.ndarray, correction: Correction) -> Reading:
-        maps = self._evidence(np.stack([grids[0], grids.mean(0)][: len(grids)]), correction)
+        maps = self._evidence(_first_and_mean(grids), correction)
         evidence = pooled(maps[:1], maps[-1], np.zeros(1, bool))
         fit = self.finder.unscaled(evidence)
         return replace(
@@ -171,12 +194,11 @@ class KeyedReader(Reader):
         odds = [self.finder.log_odds(each, pose.shift) for each in reading.maps]
         anchor = int(np.argmax(odds))
         around = reading.maps[max(anchor - DRIFT_RUN // 2, 0) : anchor + DRIFT_RUN // 2 + 1].sum(0)
-        if len(grids) < DRIFT_RUN or max(odds[anchor], self.finder.log_odds(around, pose.shift)) < LEAD_MERIT + np.log(
-            len(grids)
-        ):
+        merit = max(odds[anchor], self.finder.log_odds(around, pose.shift)) - np.log(len(grids))
+        if len(grids) < DRIFT_RUN or merit < LEAD_MERIT:
             return None
-        finder = self.finder.only(int(reading.soft[anchor, :, WORD_BITS:].sum(1).argmax()))
-        drift = [pose.then(each) for each in finder.follow(reading.maps, pose.shift, times, anchor)]
+        key = int(reading.soft[anchor, :, WORD_BITS:].sum(1).argmax())
+        drift = [pose.then(each) for each in self.finder.only(key).follow(reading.maps, pose.shift, times, anchor)]
         corrections = replace(reading, drift=drift).corrections
         maps = np.concatenate([self._evidence(grid[None], each) for grid, each in zip(grids, corrections, strict=True)])
         return replace(self._reading(maps, reading.correction), drift=drift)
@@ -191,13 +213,12 @@ class KeyedReader(Reader):
         return maps if correction.pose.is_unchanged else maps * correction.pose.visible()
 
     def recover(self, grids: np.ndarray, aspect: float, plain: Reading, *, thorough: bool) -> Iterator[Reading]:
-        probe = grids[:: -(-len(grids) // _PROBE_FRAMES)] if thorough else grids.mean(0)[None]
-        contrast = _contrast_to_restore(grids[:: -(-len(grids) // _PROBE_FRAMES)])
+        probe, contrast = _first_and_mean(grids)[0 if thorough else -1 :], _contrast_to_restore(grids)
         if contrast > 1:
             plain = self.read(grids, Correction(contrast=contrast), 2.0)
             yield plain
         yield from self._repose(grids, aspect, plain, self.finder, thorough)
-        for quarters in (1, 3, 2):
+        for quarters in (1, 3, 2) if thorough else ():
             turned = Correction(hue_quarters=quarters, contrast=contrast)
             if self.read(probe, turned).merit > 5:
                 yield self.read(grids, turned, 3.0)
@@ -208,6 +229,9 @@ class KeyedReader(Reader):
     def recover_inside(
         self, grids: np.ndarray, aspect: float, glimpse: Reading, *, thorough: bool
     ) -> Iterator[Reading]:
+        if glimpse.merit > 0:
+            # An outline is mostly exact, and a pose fitted to a faint mark is not.
+            yield self.read(grids, glimpse.correction, _OUTLINE_SEARCH)
         if glimpse.merit > LEAD_MERIT or thorough:
             for reading in self._repose(grids, aspect, glimpse, self.finder, thorough and glimpse.merit > LEAD_MERIT):
                 yield reading
@@ -238,6 +262,10 @@ class KeyedReader(Reader):
         odds = self.finder.log_odds(pose.straighten_map(evidence), pose.shift)
         # Eight free numbers always fit a little better.
         return max(fit, Fit(pose, odds, fit.log_search + 6 + 0.02 * max(odds, 0)), key=lambda each: each.merit)
+
+
+def _first_and_mean(grids: np.ndarray) -> np.ndarray:
+    return np.stack([grids[0], grids.mean(0)][: len(grids)])
 
 
 def _contrast_to_restore(grids: np.ndarray) -> float:

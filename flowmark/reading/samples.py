@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import groupby
 from numbers import Integral
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from flowmark.media.picture import Picture
 
 _MOST_PIXELS = 1920 * 1200
 _LEAST_SIDE = 16
+_BLENDED_SAMPLES = 8
+"""About a second, so that an excerpt of that length fills at least half of one blend."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Sample:
         self.number, self.shot = number, shot
         self.fresh = fresh
         """Whether an encoder probably coded it from nothing."""
+        self.stands_alone = fresh or shot == number
+        """Whether it is read by itself even where others are thinned out or blended."""
         self._is_confined, self._extent = region is not None, region or _extent(picture)
         picture = _cut(picture, region) if region else picture
         self._grids: dict[Box, np.ndarray] = {}
@@ -75,9 +80,12 @@ class Sample:
 
     def grid(self, box: Box = WHOLE) -> np.ndarray:
         if box not in self._grids:
-            part = self.picture if box == WHOLE else _cut(self.picture, box.within(_extent(self.picture)))
-            self._grids = {kept: grid for kept, grid in self._grids.items() if kept == WHOLE} | {box: part.grid(GRID)}
+            whole = {kept: grid for kept, grid in self._grids.items() if kept == WHOLE}
+            self._grids = whole | {box: self._grid_of(box)}
         return self._grids[box]
+
+    def _grid_of(self, box: Box) -> np.ndarray:
+        return (self.picture if box == WHOLE else _cut(self.picture, box.within(_extent(self.picture)))).grid(GRID)
 
     def aspect(self, box: Box) -> float:
         return self.picture.aspect * (box.right - box.left) / (box.bottom - box.top)
@@ -85,6 +93,30 @@ class Sample:
     def region(self, box: Box) -> Region | None:
         """None for the whole frame."""
         return box.within(self._extent) if self._is_confined or box != WHOLE else None
+
+
+class Blend(Sample):
+    """The mean of samples of one shot, which keeps their mark and costs one run of the decoder.
+
+    It has the last one's number, but shows nothing about any one frame.
+    """
+
+    def __init__(self, members: list[Sample]) -> None:
+        vars(self).update(vars(members[-1]), _grids={}, stands_alone=True)
+        self._members = members
+
+    def _grid_of(self, box: Box) -> np.ndarray:
+        return grids_of(self._members, box).mean(0)
+
+
+def blended(samples: list[Sample]) -> list[Sample]:
+    """A few that stand for all of them."""
+    few: list[Sample] = []
+    for (alone, _), group in groupby(samples, lambda sample: (sample.stands_alone, sample.shot)):
+        run = list(group)
+        parts = np.array_split(np.arange(len(run)), max(round(len(run) / _BLENDED_SAMPLES), 1))
+        few += run if alone else [Blend([run[place] for place in part[::-2][::-1]]) for part in parts]
+    return few
 
 
 def grids_of(samples: list[Sample], box: Box = WHOLE) -> np.ndarray:

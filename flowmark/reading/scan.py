@@ -4,7 +4,7 @@ import bisect
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mode
 
 import numpy as np
@@ -15,13 +15,13 @@ from flowmark.media.shots import CutFinder
 from flowmark.reading.identify import Identifier, Proof, attribute, claims, runs
 from flowmark.reading.reader import LEAD_MERIT, Correction, Reader, Reading
 from flowmark.reading.recovery import Recovery
-from flowmark.reading.samples import WHOLE, Region, Sample, grids_of
-from flowmark.reading.thresholds import CARRIED, LOUD, PLAIN
+from flowmark.reading.samples import WHOLE, Blend, Region, Sample, blended, grids_of
+from flowmark.reading.thresholds import CARRIED, LOUD, PLAIN, SHOWN_WHEN_FITTED
 
 BLOCK_FRAMES = 72
 _STRIDE = 3
-_BARREN_STEP, _EASY_STEP = 2, 4
-"""Among the samples: after a block with no sign of a mark, and after one that plainly carried an ID throughout."""
+_EASY_STEP = 4
+"""Among the samples, after a block that plainly carried an ID throughout."""
 _SHORTEST_SHOT = 8
 _SUDDEN_CHANGE, _SUDDEN_JUMP = 4.0, 3.0
 _MAX_SEARCH_PAUSE = 16
@@ -59,6 +59,12 @@ class _Block:
         self.soft[places], self.gained[places] = reading.soft, reading.gained / len(places)
         for place, correction in zip(places, reading.corrections, strict=True):
             self.corrections[place] = correction
+
+    def stand_for(self, count: int) -> None:
+        """Weigh the block as that many samples, and let its blends help to prove an ID but not to place it."""
+        total = (self.soft + self.gained) * (count / len(self.samples))
+        self.soft[[isinstance(sample, Blend) for sample in self.samples]] = 0
+        self.gained = total - self.soft
 
     def shots(self) -> list[np.ndarray]:
         """The places of each unbroken run of lost samples within a shot."""
@@ -198,7 +204,7 @@ class Scan:
         """A few of the samples, if they all plainly carry on with the last block's ID."""
         if self._plain is None:
             return None
-        block, _ = self._read(_thinned(samples, _EASY_STEP))
+        block, _ = self._read(_thinned(samples))
         return block if self._plain.agreement(block.soft).min() > PLAIN else None
 
     def _searched(self, samples: list[Sample]) -> _Block:
@@ -206,7 +212,8 @@ class Scan:
         thorough = self._blocks_until_search <= 0
         if self._is_barren:
             self._correction = Correction()
-            block = self._recovered(_thinned(samples, _BARREN_STEP), thorough)
+            block = self._recovered(blended(samples), thorough)
+            block.stand_for(len(samples))
         if not self._is_barren or block.has_lead:
             block = self._recovered(samples, thorough)
         self._is_barren = not block.has_lead
@@ -225,11 +232,12 @@ class Scan:
     def _recovered(self, samples: list[Sample], thorough: bool) -> _Block:
         block, reading = self._read(samples)
         self._explain(block)
+        self._follow(block, reading)
         if block.lost.all() and len(samples) > 1:
             fresh = np.array([sample.fresh for sample in samples])
             pooled = self.reader.pool(reading, grids_of(samples, self._correction.box), fresh)
             block.take(np.arange(len(samples)), pooled)
-            block.has_lead = pooled.merit > _SEARCH_MARGIN or pooled.maps is None
+            block.has_lead = pooled.merit > _SEARCH_MARGIN or self.reader.may_show_mark(reading)
             if self.identifier.test(pooled.total):
                 block.lost = self._lost(block.soft + block.gained)
         searched = np.flatnonzero(block.lost & thorough)
@@ -243,6 +251,29 @@ class Scan:
         block.has_lead |= not block.lost.all()
         return block
 
+    def _follow(self, block: _Block, reading: Reading) -> None:
+        """A mark that is lost within a shot may only have drifted."""
+        for start, end in runs(np.array([sample.shot for sample in block.samples])):
+            places, samples = np.arange(start, end), block.samples[start:end]
+            if 1 < block.lost[places].sum() < len(places):
+                grids, times = grids_of(samples, reading.correction.box), np.array([each.number for each in samples])
+                followed = self.reader.follow(grids, self.reader.part(reading, places), times)
+                followed = followed and self._unbiased(followed)
+                if followed and (lost := self._lost(followed.soft)).sum() < block.lost[places].sum():
+                    block.take(places, followed)
+                    block.lost[places] = lost
+
+    def _unbiased(self, reading: Reading) -> Reading:
+        """Along a drift, a faint sample may owe its likeness to the fit. It helps to prove an ID, and no more."""
+        if not reading.drift:
+            return reading
+        is_shown = np.max([proof.agreement(reading.soft) for proof in self.identifier.proofs], 0) > SHOWN_WHEN_FITTED
+        soft = reading.soft * is_shown[:, None, None]
+        drift = [
+            pose if shown else reading.correction.pose for pose, shown in zip(reading.drift, is_shown, strict=True)
+        ]
+        return replace(reading, soft=soft, gained=reading.total - soft.sum(0), drift=drift)
+
     def _search(self, block: _Block, places: np.ndarray, reading: Reading, *, thorough: bool) -> None:
         current, samples = self.reader.part(reading, places), [block.samples[place] for place in places]
         best, is_proved = Recovery(self.reader, self.identifier, samples, thorough=thorough).run(current)
@@ -250,7 +281,7 @@ class Scan:
         block.has_lead |= is_likely and best.merit > LEAD_MERIT
         # A likely pose is worth keeping for a faint mark, but never at the cost of one under which an ID was proved.
         if is_proved or (is_likely and not self.identifier.proofs):
-            block.take(places, best)
+            block.take(places, self._unbiased(best))
         if is_proved:
             block.lost[places] = self._lost(block.soft[places] + block.gained[places])
 
@@ -274,10 +305,6 @@ class Scan:
         return np.zeros_like(lost) if faint else lost
 
 
-def _thinned(samples: list[Sample], step: int) -> list[Sample]:
+def _thinned(samples: list[Sample]) -> list[Sample]:
     """Counted from the last, which the next block's first must be able to follow on from."""
-    return [
-        each
-        for n, each in enumerate(samples, 1 - len(samples))
-        if n % step == 0 or each.fresh or each.shot == each.number
-    ]
+    return [each for n, each in enumerate(samples, 1 - len(samples)) if n % _EASY_STEP == 0 or each.stands_alone]

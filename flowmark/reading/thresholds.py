@@ -11,6 +11,8 @@ CARRIED = 4.0
 """Once in 32,000. For a question that is put to every sample or frame of a long file."""
 STANDS_OUT = 4.6
 """The best of all 65,536 indices reaches it by chance in one frame of 8, so it is worth following up, and no more."""
+SHOWN_WHEN_FITTED = 5.0
+"""For a sample whose pose was fitted to the word's own pattern, which gives one without a mark about 2."""
 PLAIN = 6.0
 """Once in a billion, so not by chance even among all 65,536 indices. Nothing is gained by reading more closely."""
 LOUD = 9.0

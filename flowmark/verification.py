@@ -18,11 +18,12 @@ from flowmark.errors import InputError
 from flowmark.keys import Key, KeySources
 from flowmark.ledger import LedgerSource, Row
 from flowmark.ledger.tracing import original_frames as recorded_frames
+from flowmark.media.inputs import MediaName, as_file, shown_name
 from flowmark.media.picture import Picture
 from flowmark.media.reader import duration_seconds, is_still, read_pictures, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.reading.search import Expected, Known, Search
-from flowmark.storage.files import FileName, fetched, sha256_of
+from flowmark.storage.files import FileName, sha256_of
 from flowmark.timeline.anchors import UNKNOWN
 from flowmark.timeline.edits import Edit
 from flowmark.timeline.order import Order, read_order
@@ -73,7 +74,7 @@ class Verification:
 
 
 def verify(
-    path: FileName,
+    path: MediaName,
     *,
     original: FileName | None = None,
     expect: Expected = None,
@@ -92,7 +93,7 @@ def verify(
     if isinstance(original_frames, int) and original_frames < 1:
         raise InputError(f"The original's frame count must be 1 or more, not {original_frames}.")
     with ExitStack() as files:
-        copy, damage = files.enter_context(fetched(path)), list[str]()
+        copy, damage = files.enter_context(as_file(path)), list[str]()
         track, references = video_tracks(copy)[0], References(original, files, on_frame)
         search, model, sha256 = Search.of(key, expect, known, ledger), load_model(model), sha256_of(copy)
         glanced = glance(copy, track, model, search) if search.ledgers and original is None else None
@@ -124,7 +125,7 @@ def verify(
             result = _by_mark_alone(order, original_frames, still=is_still(copy))
             if result.id and not rows:
                 notes.append("No ledger has this ID, so there was nothing to compare with. Give the original.")
-        causes = result.damage and result.damage.replace(str(copy), str(path))
+        causes = result.damage and result.damage.replace(str(copy), shown_name(path))
         return _concluded(replace(result, sha256=sha256, notes=[*notes, *result.notes], damage=causes))
 
 

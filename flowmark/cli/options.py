@@ -48,7 +48,9 @@ def add_signing_options(command: argparse.ArgumentParser) -> None:
 
 
 def add_search_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("file", metavar="FILE", help="a file or an s3:// address")
+    command.add_argument(
+        "file", metavar="FILE", help="a file, an object's address, a local .m3u8 or .mpd, or - for a pipe"
+    )
     command.add_argument(
         "--expect", metavar="HEX", action="append", help="confirm this ID, on more damaged copies too; repeatable"
     )

@@ -2,7 +2,7 @@
 
 import argparse
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
 from flowmark.cli.detect import describe_tracing
@@ -19,19 +19,20 @@ def add_commands(subparsers: Subparsers) -> None:
 
 
 def _verify(args: argparse.Namespace) -> Outcome:
+    from flowmark.media.inputs import as_file, shown_name
     from flowmark.reports.summaries import describe_verification
     from flowmark.storage.atomic import atomic_output, write_errors_named
-    from flowmark.storage.files import fetched
     from flowmark.verification import verify
 
     if args.report and not args.report.lower().endswith((".html", ".htm")):
         raise InputError(f"The report's name must end in .html, unlike {args.report}.")
-    with fetched(args.file) as path, ExitStack() as report:
+    with as_file(args.file) as path, ExitStack() as report:
         search = chosen_search(args)
         if args.report:  # A name that cannot be written is refused before the work.
             inputs = [args.file, *filter(None, [args.original]), *search["ledger"].locations]
             draft = report.enter_context(atomic_output(inputs, args.report, overwrite=True))
         result = verify(path, original=args.original, original_frames=args.frames, model=open_model(args), **search)
+        result = replace(result, damage=result.damage and result.damage.replace(str(path), shown_name(args.file)))
         if args.report:
             from flowmark.reports.page import report_page
 

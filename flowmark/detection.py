@@ -1,31 +1,48 @@
 """`detect`: the exact ID of a file, or a trustworthy "no mark"."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import ne
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from flowmark.comparing.references import References
 from flowmark.errors import DamagedMediaError
 from flowmark.format.payload import FALSE_ALARM_LIMIT, WORD_BITS, signs, word_text
+from flowmark.format.trace import LAYERED_FORMAT
 from flowmark.keys import Key, KeySources
 from flowmark.ledger import LedgerSource, Row
+from flowmark.media.inputs import MediaName, as_file, shown_name
 from flowmark.media.picture import Picture
 from flowmark.media.reader import header_frame_count, read_pictures, sample_grids, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
 from flowmark.reading.identify import Identifier, Proof
 from flowmark.reading.reader import Correction
-from flowmark.reading.samples import Region
+from flowmark.reading.samples import Region, Sample
 from flowmark.reading.scan import Scan, Segment
 from flowmark.reading.search import Expected, Known, Search
 from flowmark.reading.thresholds import PLAIN
 from flowmark.schemes import scheme_of
-from flowmark.storage.files import FileName, fetched
+from flowmark.signing import Credentials, kept_credentials
+from flowmark.storage.files import FileName
+from flowmark.tracing.inquiry import Inquiry
+from flowmark.tracing.leads import Stretch, find_leads
+from flowmark.tracing.proof import TILE
+from flowmark.tracing.trace import Mark, Traced
 
 _GLANCE_PLACES = 8
 # A file this short may have no keyframe to seek to, and is quick to read whole.
 _SHORT_FRAMES = 300
+_MUDDLED_BITS = WORD_BITS // 8
+"""In an average of copies, a quarter or more of the bits differ from any one recipient's."""
+_Name = tuple[str | None, str | None]
+"""An ID and its key's fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +65,20 @@ class Detection:
     """Their rows for every ID named here, newest first for each."""
     region: Region | None = None
     """The part of the picture in which `id` was read, unless that was all of it."""
+    marks: tuple[Mark, ...] = ()
+    """Every ID named, `id` first: each recipient of a splice or an average, and each of a file marked twice."""
+    undetermined: bool = False
+    """No ID was found, but the file may be marked: part of it, or an original that was needed, could not be read."""
+    notes: tuple[str, ...] = ()
+    """What could not be checked, and why."""
+    credentials: tuple[Credentials, ...] = ()
+    """The Content Credentials with which those copies were issued."""
 
 
 def detect(
-    path: FileName,
+    path: MediaName,
     *,
+    original: FileName | Literal[False] | None = None,
     expect: Expected = None,
     known: Known = (),
     scan_all: bool = False,
@@ -66,16 +92,28 @@ def detect(
     With `expect`, the answer is whether the file carries such an ID. Otherwise `known` IDs and the ledgers' are tried
     beside the blind search. All read copies too damaged for it. Reading stops once sure, unless `scan_all` is set.
     A `region`, as (x, y, width, height) in pixels, confines reading to that part of the picture.
+
+    The file is also read against its `original`, for every ID issued for that. By default this happens when the
+    blind search leaves a doubt and the ledger leads to an original. False opens none.
     """
     region = None if region is None else Region.of(region)
-    with fetched(path) as local:
-        tracks = video_tracks(local)
-        identifier, model = Identifier(Search.of(key, expect, known, ledger)), load_model(model)
+    with as_file(path, sound=False) as local, ExitStack() as files:
+        tracks, references = video_tracks(local), References(None if original is False else original, files)
+        identifier, model = Identifier(search := Search.of(key, expect, known, ledger)), load_model(model)
         is_long = not scan_all and len(tracks) == 1 and (header_frame_count(local) or math.inf) > _SHORT_FRAMES
         glanced = _glance(local, tracks[0], model, identifier) if is_long and not region else None
-        detection = glanced or _scan_tracks(local, tracks, model, identifier, region)
-    damage = detection.damage and detection.damage.replace(str(local), str(path))
-    return traced(replace(detection, damage=damage), identifier.search)
+        detection, unclaimed = (glanced, []) if glanced else _scan_tracks(local, tracks, model, identifier, region)
+
+        readers = [partial(_pictures, local, track, region) for track in tracks]
+        inquiry = Inquiry(readers, search, references, _marks_of(detection), may_stop=not scan_all)
+        if references.named:
+            inquiry.against_named(references.named)
+        elif original is None:
+            leads = find_leads(unclaimed, search) if scan_all or not detection.found else []
+            inquiry.against_recorded(_doubted_rows(detection, search), leads)
+    damage = detection.damage and detection.damage.replace(str(local), shown_name(path))
+    detection = replace(detection, damage=damage, notes=tuple(inquiry.notes), undetermined=inquiry.is_incomplete)
+    return traced(with_trace(detection, inquiry.results, search) if inquiry.results else detection, search)
 
 
 def detect_pictures(pictures: Iterable[Picture], model: Model, key: Key, expect: Expected = None) -> Detection:
@@ -104,11 +142,7 @@ def prove_grids(
 def scan_pictures(
     pictures: Iterable[Picture], model: Model, identifier: Identifier, region: Region | None = None
 ) -> Detection:
-    scan = Scan(scheme_of(model.config).reader(model, identifier.search.keys), identifier, region)
-    for picture in pictures:
-        scan.add(picture)
-    scan.finish()
-    return conclude(scan)[0]
+    return conclude(_scan(pictures, model, identifier, region))[0]
 
 
 def conclude(scan: Scan) -> tuple[Detection, Proof | None]:
@@ -125,12 +159,58 @@ def conclude(scan: Scan) -> tuple[Detection, Proof | None]:
 
 
 def traced(detection: Detection, search: Search) -> Detection:
-    """With the ledgers' rows. Two keys may share an ID, so each is looked up under the key that read it."""
-    places: list[Detection | Segment] = [detection, *detection.segments]
-    names = dict.fromkeys((p.id, p.key_fingerprint) for p in places if p.id and p.key_fingerprint)
-    rows = [search.ledgers.originals([name], search.keys[search.places[key]]).get(name, []) for name, key in names]
-    original = rows[0][0] if detection.found and rows[0] else None
-    return replace(detection, original=original, originals=tuple(row for each in rows for row in each))
+    """With what the ledgers say. Two keys may share an ID, so each is looked up under the key that read it."""
+    rows = {mark: _rows_of(mark, search) for mark in _marks_of(detection)}
+    for mark in (marks := list(rows)):  # It grows, so that a whole chain of markings is followed.
+        for row in search.ledgers.earlier_markings(rows[mark]):
+            if (row.id, row.key_fingerprint) not in map(_name, marks):
+                marks.append(earlier := Mark(str(row.id), row.key_fingerprint, mark.false_alarm, "ledger"))
+                rows[earlier] = [row]
+    originals = tuple(chain.from_iterable(rows.values()))
+    return replace(
+        detection,
+        marks=tuple(marks),
+        undetermined=not detection.found and (detection.undetermined or detection.damage is not None),
+        original=next(iter(rows[marks[0]]), None) if detection.found else None,
+        originals=originals,
+        credentials=kept_credentials(search.ledgers.locations, originals),
+    )
+
+
+def with_trace(detection: Detection, results: Sequence[Traced], search: Search) -> Detection:
+    """Joins what was read against originals to what was read blind."""
+    by_trace = {_name(mark): mark for mark in sorted(chain(*(r.marks for r in results)), key=lambda m: -m.false_alarm)}
+    marks, notes = dict[_Name, Mark](), list(detection.notes)
+    for mark in _marks_of(detection):
+        formats = [row.format or 1 for row in _rows_of(mark, search)]
+        lacks_layer = _name(mark) not in by_trace and min(formats, default=1) >= LAYERED_FORMAT
+        own = [each for each in detection.segments if _name(each) == _name(mark)]
+        if lacks_layer and any(each.contradicts(mark, own) for each in results):
+            notes.append(f"The tile of {mark.id} was copied onto this file: the trace layer under it is another's.")
+            continue
+        if lacks_layer and any(each.is_aligned and not each.is_partial for each in results):
+            notes.append(f"The trace layer of {mark.id} was not found, only its tile, which others can copy.")
+        marks[_name(mark)] = mark
+    marks |= by_trace
+
+    def placed(name: _Name) -> list[Segment]:
+        readings = [detection.segments, *(each.segments for each in results if not each.is_partial)]
+        return max(([each for each in segments if _name(each) == name] for segments in readings), key=_frames)
+
+    blind = _name(detection)
+    ranked = sorted(marks, key=lambda name: (name != blind, -_frames(placed(name)), marks[name].false_alarm))
+    answer = next((name for name in ranked if not search.expected or name[0] in search.expected), None)
+    return replace(
+        detection,
+        found=answer is not None,
+        id=answer and answer[0],
+        key_fingerprint=answer and answer[1],
+        false_alarm=marks[answer].false_alarm if answer else 1.0 if marks else detection.false_alarm,
+        region=detection.region if answer == blind else None,
+        segments=tuple(sorted(chain(*map(placed, marks)), key=lambda segment: segment.start)),
+        marks=tuple(marks[name] for name in sorted(ranked, key=lambda name: name != answer)),
+        notes=tuple(notes),
+    )
 
 
 def damage_text(causes: Sequence[str]) -> str | None:
@@ -159,17 +239,67 @@ def _glance(path: Path, track: int, model: Model, identifier: Identifier) -> Det
     return _found(proof, word_text(soft.sum(0)[proof.key, :WORD_BITS] > 0), search)
 
 
+def _scan(pictures: Iterable[Picture], model: Model, identifier: Identifier, region: Region | None) -> Scan:
+    scan = Scan(scheme_of(model.config).reader(model, identifier.search.keys), identifier, region)
+    for picture in pictures:
+        scan.add(picture)
+    scan.finish()
+    return scan
+
+
 def _scan_tracks(
     path: Path, tracks: Sequence[int], model: Model, identifier: Identifier, region: Region | None
-) -> Detection:
-    detections, damage = [], list[str]()
+) -> tuple[Detection, list[Stretch]]:
+    """Also the stretches that no ID explains."""
+    detections, unclaimed, damage = [], [], list[str]()
     for track in tracks:
         try:
-            detections.append(scan_pictures(read_pictures(path, track, damage), model, identifier, region))
+            scan = _scan(read_pictures(path, track, damage), model, identifier, region)
+            detections.append(conclude(scan)[0])
+            unclaimed += scan.unclaimed()
         except DamagedMediaError as error:
             if track == tracks[-1] and not detections:
                 raise
             damage.append(str(error))
     best = min(detections, key=lambda detection: (not detection.found, detection.false_alarm))
     segments = tuple(dict.fromkeys(segment for detection in detections for segment in detection.segments))
-    return replace(best, segments=segments, damage=damage_text(damage))
+    return replace(best, segments=segments, damage=damage_text(damage)), unclaimed
+
+
+def _pictures(path: Path, track: int, region: Region | None) -> Iterator[Picture]:
+    """For a second reading, after the first has told of any damage."""
+    with suppress(DamagedMediaError):
+        for picture in read_pictures(path, track, damage=[]):
+            yield Sample(picture, 0, 0, False, region).picture if region else picture
+
+
+def _doubted_rows(detection: Detection, search: Search) -> list[Row]:
+    """Of expected IDs that did not show, or of an ID whose tile is so muddled that others may lie under it."""
+    if not detection.found:
+        recorded = (search.ledgers.originals(search.expected, key).values() for key in search.keys)
+        return [row for rows in chain(*recorded) for row in rows]
+    mark = _marks_of(detection)[0]
+    word = word_text(search.codes[search.places[str(mark.key_fingerprint)]].word(mark.id))
+    return _rows_of(mark, search) if sum(map(ne, word, detection.word)) > _MUDDLED_BITS else []
+
+
+def _marks_of(detection: Detection) -> tuple[Mark, ...]:
+    places: list[Detection | Segment] = [detection, *detection.segments]
+    by_tile = (Mark(p.id, p.key_fingerprint, p.false_alarm, TILE) for p in places if p.id)
+    marks: dict[_Name, Mark] = {}
+    for mark in detection.marks or by_tile:
+        marks.setdefault(_name(mark), mark)
+    return tuple(marks.values())
+
+
+def _rows_of(mark: Mark, search: Search) -> list[Row]:
+    key = search.keys[search.places[str(mark.key_fingerprint)]]
+    return search.ledgers.originals([mark.id], key).get(mark.id, [])
+
+
+def _name(place: Detection | Mark | Segment) -> _Name:
+    return place.id, place.key_fingerprint
+
+
+def _frames(segments: Sequence[Segment]) -> int:
+    return sum(each.end - each.start for each in segments)

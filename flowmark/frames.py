@@ -1,12 +1,14 @@
 """Marking and reading frames that are already in memory, as arrays or tensors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import av
 import numpy as np
 
-from flowmark.detection import Detection, scan_pictures, traced
+from flowmark.comparing.original import SequentialOriginal
+from flowmark.detection import Detection, scan_pictures, traced, with_trace
 from flowmark.errors import InputError
 from flowmark.format.payload import parse_id
 from flowmark.keys import KeySource, resolve_key
@@ -16,7 +18,9 @@ from flowmark.media import planes
 from flowmark.media.picture import Picture
 from flowmark.model.runtime import ModelSource, load_model
 from flowmark.reading.identify import Identifier
-from flowmark.reading.search import Expected, Search
+from flowmark.reading.search import Expected, Known, Search
+from flowmark.tracing.inquiry import suspects_of, unmatched_note
+from flowmark.tracing.trace import trace
 from flowmark.verification import Verification, verify_pictures
 
 Frames = Any
@@ -42,9 +46,26 @@ class Watermarker:
             target[...] = samples if array.dtype == np.uint8 else samples / 65535
         return marked if isinstance(frames, np.ndarray) else frames.new_tensor(marked)
 
-    def detect(self, frames: Frames, *, expect: Expected = None, ledger: LedgerSource = None) -> Detection:
-        search = Search.of(self._key, expect, ledger=ledger)
-        return traced(scan_pictures(_pictures(_as_array(frames)), self._model, Identifier(search)), search)
+    def detect(
+        self,
+        frames: Frames,
+        *,
+        original: Frames | None = None,
+        expect: Expected = None,
+        known: Known = (),
+        ledger: LedgerSource = None,
+    ) -> Detection:
+        """Against the `original`'s frames, every ID that is expected, `known` or in the ledger is tried."""
+        search, array = Search.of(self._key, expect, known, ledger), _as_array(frames)
+        detection = scan_pictures(_pictures(array), self._model, Identifier(search))
+        if original is not None:
+            theirs, read = list(_pictures(_as_array(original))), [each.id for each in traced(detection, search).marks]
+            suspects = suspects_of(search, self._key, search.ledgers.issued(self._key), read)
+            result = trace(_pictures(array), SequentialOriginal(lambda: theirs), [suspects])
+            detection = with_trace(detection, [result], search)
+            if not result.is_aligned:
+                detection = replace(detection, undetermined=True, notes=(unmatched_note("the original"),))
+        return traced(detection, search)
 
     def verify(
         self,

@@ -17,7 +17,8 @@ from flowmark.comparing.references import Reference
 from flowmark.comparing.sound import SoundChange
 from flowmark.comparing.treatment import Treatment
 from flowmark.ledger import Row
-from flowmark.reports.page import MAX_PICTURED, report_page
+from flowmark.reports.layout import MAX_PICTURED
+from flowmark.reports.page import report_page
 from flowmark.reports.summaries import describe_edit, describe_stretch, describe_verdict
 from flowmark.timeline.edits import Edit
 from flowmark.timeline.verdict import Stretch

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
-from flowmark.cli.detect import describe_tracing
+from flowmark.cli.detect import describe_tracing, report_writer
 from flowmark.cli.options import add_search_options, chosen_search, open_model
-from flowmark.errors import InputError
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -21,22 +20,16 @@ def add_commands(subparsers: Subparsers) -> None:
 def _verify(args: argparse.Namespace) -> Outcome:
     from flowmark.media.inputs import as_file, shown_name
     from flowmark.reports.summaries import describe_verification
-    from flowmark.storage.atomic import atomic_output, write_errors_named
     from flowmark.verification import verify
 
-    if args.report and not args.report.lower().endswith((".html", ".htm")):
-        raise InputError(f"The report's name must end in .html, unlike {args.report}.")
     with as_file(args.file) as path, ExitStack() as report:
         search = chosen_search(args)
-        if args.report:  # A name that cannot be written is refused before the work.
-            inputs = [args.file, *filter(None, [args.original]), *search["ledger"].locations]
-            draft = report.enter_context(atomic_output(inputs, args.report, overwrite=True))
+        write = args.report and report.enter_context(report_writer(args, search))
         result = verify(path, original=args.original, original_frames=args.frames, model=open_model(args), **search)
         result = replace(result, damage=result.damage and result.damage.replace(str(path), shown_name(args.file)))
-        if args.report:
+        if write:
             from flowmark.reports.page import report_page
 
-            with write_errors_named(args.report):
-                draft.write_text(report_page(result, path), "utf-8")
+            write(report_page(result, path))
     lines = [*describe_verification(result), *describe_tracing(result, search, args)]
     return Outcome(asdict(result), lines, 0 if result.verdict == "intact" else 1)

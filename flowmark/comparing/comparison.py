@@ -17,7 +17,7 @@ from flowmark.comparing.changes import (
     proving_log_odds,
 )
 from flowmark.comparing.differences import Difference, Differencer
-from flowmark.comparing.following import DISTANCE_FLOOR, FAR_DISTANCE, LOST_DISTANCE, Follower, Match
+from flowmark.comparing.following import DISTANCE_FLOOR, FAR_DISTANCE, LOST_DISTANCE, Follower, Match, is_clearly_nearer
 from flowmark.comparing.library import Library
 from flowmark.comparing.ordering import changed_rates, find_order, frame_period
 from flowmark.comparing.original import Original
@@ -55,7 +55,6 @@ class Comparison:
     """Whether it was compared closely enough to vouch for what no change names."""
     offsets: np.ndarray | None
     """Where the frame rate was converted: how many of its frames the original's clock is ahead of the copy's."""
-    placements: np.ndarray
     seconds: np.ndarray
     """One more than there are frames: the last is when the copy ends."""
     original_seconds: np.ndarray
@@ -182,7 +181,7 @@ class _Walk:
 
     def retry(self, position: int, picture: Picture, number: int, placement: np.ndarray) -> None:
         match = self._follower.retry(picture, number, placement)
-        if match.distance < 0.7 * self.records["distances"][position, 0]:
+        if is_clearly_nearer(match.distance, float(self.records["distances"][position, 0])):
             self._record(position, picture, match)
 
     def conclude(self, claimed: np.ndarray, is_framed_whole: bool) -> Comparison:
@@ -203,7 +202,6 @@ class _Walk:
             is_foreign=records["is_foreign"],
             is_checked=is_checked,
             offsets=order.offsets if order.by_time else None,
-            placements=records["placement"],
             seconds=seconds,
             original_seconds=original_seconds,
             changes=sorted(changes, key=lambda change: change.start),

@@ -11,14 +11,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from flowmark.comparing.grading import Grading
 from flowmark.comparing.views import CELLS, COARSE, GridView, shrunk
 
 WEIGHTS = Path(__file__).with_name("differences.npz")
 FEATURES = 82
-_DOWN, _ACROSS = (np.mgrid[:COARSE, :COARSE].astype(np.float32).reshape(2, -1) + 0.5) / (COARSE / 2) - 1
-_RADIUS = _DOWN**2 + _ACROSS**2
-_KNOTS = np.array([-1.1, -0.4, 0.4, 1.1], np.float32)[:, None]
-_FITTED = slice(None, None, 3)
 _MOTION_MEMORY = 0.9
 _ENERGY_FLOOR = 0.02
 _ERRORS = 4
@@ -59,14 +56,14 @@ class Differencer:
     """For the frames of one copy, in order: the grading and the recent motion carry over."""
 
     def __init__(self) -> None:
-        self._grading: np.ndarray | None = None
+        self._grading = Grading(COARSE)
         self._recent_motion = np.zeros((CELLS, CELLS), np.float32)
 
     def between(self, copy: GridView, original: GridView, neighbours: list[GridView]) -> Difference:
         """`neighbours` are the frames beside `original`."""
         shown = np.ones((COARSE, COARSE), np.float32) if copy.shown is None else shrunk(copy.shown, COARSE)
         cells = shrunk(shown, CELLS) > _CELL_SHOWN
-        misfit, colour_shift = self._ungraded(copy.coarse, original.coarse, shown.ravel())
+        misfit, colour_shift = self._grading.misfit(copy.coarse, original.coarse, shown)
         middle, fine = (_band_energies(*pair, cells) for pair in zip(copy.bands, original.bands, strict=True))
         contrast = np.stack([plane - cv2.blur(plane, (7, 7)) for plane in original.coarse])
         motion = np.max([_luma_energy(original.coarse - each.coarse) for each in (original, *neighbours)], 0)
@@ -77,31 +74,6 @@ class Differencer:
         offsets = np.dstack([shrunk(plane, CELLS) for plane in misfit])
         brightness = np.dstack([shrunk(view.coarse[0], CELLS) for view in (original, copy)]) / 64 - 2
         return Difference(_features(energies, offsets, brightness, cells), cells, colour_shift)
-
-    def _ungraded(self, copy: np.ndarray, original: np.ndarray, shown: np.ndarray) -> tuple[np.ndarray, float]:
-        """The copy less the original under the best grading, fitted so that a small region cannot bend it."""
-        terms, change = _grading_terms(original), (copy - original).reshape(3, -1)
-        some_terms, some_change = np.ascontiguousarray(terms[:, _FITTED]), change[:, _FITTED]
-        is_shown = shown[_FITTED] > _CELL_SHOWN
-        grading = np.zeros((3, len(terms)), np.float32) if self._grading is None else self._grading
-        for _ in range(4 if self._grading is None else 2):
-            squares = np.square(some_change - grading @ some_terms).sum(0)
-            typical = np.sort(squares[is_shown])[is_shown.sum() * 6 // 10] if is_shown.any() else 0
-            weighted = some_terms * (is_shown / (1 + squares / (3 * typical + 1)) ** 2).astype(np.float32)
-            curvature = weighted @ some_terms.T + 0.02 * np.eye(len(terms))
-            grading = np.linalg.solve(curvature, weighted @ some_change.T).T.astype(np.float32)
-        self._grading, graded = grading, grading @ terms
-        colour_shift = np.sqrt(np.square(graded).sum(0) @ shown / (shown.sum() + 1))
-        return (change - graded).reshape(copy.shape), float(colour_shift)
-
-
-def _grading_terms(original: np.ndarray) -> np.ndarray:
-    """Tone curves, changes of matrix and saturation, uneven lighting, and blur."""
-    y, u, v = (original.reshape(3, -1) - 128) / np.array([[64], [24], [24]], np.float32)
-    sharpness = cv2.Laplacian(original[0], -1).ravel() / 16
-    colour = (u, v, y * u, y * v, u * u, v * v, u * v)
-    lighting = (_ACROSS, _DOWN, _ACROSS**2, _DOWN**2, _RADIUS * y, _RADIUS**2 * (y + 2))
-    return np.vstack([np.ones_like(y), y, np.maximum(y - _KNOTS, 0), *colour, *lighting, sharpness])
 
 
 def _luma_energy(planes: np.ndarray) -> np.ndarray:

@@ -38,6 +38,8 @@ class Match:
     numbers: np.ndarray
     distances: np.ndarray
     expected: tuple[int, ...] = ()
+    timed: int = -1
+    """The frame that was expected by the clock."""
     is_lost: bool = False
 
     @cached_property
@@ -60,7 +62,11 @@ class Match:
         return bool(own + DISTANCE_FLOOR <= CODEC_RATIO * (self.distance + DISTANCE_FLOOR))
 
     def beats(self, other: "Match") -> bool:
-        return self.distance + DISTANCE_FLOOR < _BETTER * (other.distance + DISTANCE_FLOOR)
+        return is_clearly_nearer(self.distance, other.distance)
+
+
+def is_clearly_nearer(distance: float, other: float) -> bool:
+    return distance + DISTANCE_FLOOR < _BETTER * (other + DISTANCE_FLOOR)
 
 
 class Follower:
@@ -71,7 +77,7 @@ class Follower:
         self._placement = WHOLE
         self._frame_offset, self._time_offset = 0, 0.0
         self._usual = _CLOSE_DISTANCE / 2
-        self._shaken_until = self._search_due = 0
+        self._shaken_until = self._search_due = self._shake_check_due = 0
         self._pause = _FIRST_PAUSE
         self._was_lost, self._last_found = False, -1
         self.has_seen_landmarks = False
@@ -89,7 +95,9 @@ class Follower:
         if has_dropped and not any(map(match.allows, claimed)):
             wide = self._match(match.view, match.placement, self._around(resumed or [by_count], _WIDE))
             match = self._recentred(wide, numbers) if wide.beats(match) else match
-        if has_dropped or position < self._shaken_until or position % _SHAKE_CHECK == 0:
+        is_check_due = position >= self._shake_check_due
+        self._shake_check_due = (position // _SHAKE_CHECK + 1) * _SHAKE_CHECK
+        if has_dropped or position < self._shaken_until or is_check_due:
             match = self._steadied(frame, match, position, [*claimed, by_count][0])
         if self._is_search_due(position, match, is_confirmed=any(map(match.allows, claimed))):
             leads = [] if lead is None else self._unwrapped(lead, by_count)
@@ -100,7 +108,11 @@ class Follower:
         elif self._last_found < 0 and match.distance < _HOPELESS_DISTANCE:
             self._placement = match.placement
         expected = (*claimed, by_count, by_time, by_time + 1, position)
-        return replace(match, expected=expected, is_lost=self._was_lost)
+        return replace(match, expected=expected, timed=by_time, is_lost=self._was_lost)
+
+    def expect_new_shot(self, position: int) -> None:
+        """However long the likeness has been lost, it may come back here."""
+        self._pause, self._search_due = _FIRST_PAUSE, position
 
     def retry(self, picture: Picture, number: int, placement: np.ndarray) -> Match:
         """A second look, from where the frames after this one were found."""
@@ -137,7 +149,7 @@ class Follower:
         """At once when the likeness is lost, and ever more rarely while it stays poor."""
         if self._is_lost(match):
             if not self._was_lost:
-                self._pause, self._search_due = _FIRST_PAUSE, position
+                self.expect_new_shot(position)
         elif match.distance < max(3 * self._usual, FAR_DISTANCE if position or is_confirmed else _CLOSE_DISTANCE):
             return False
         if position < self._search_due or not self._searches:

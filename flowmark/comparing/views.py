@@ -40,7 +40,9 @@ class GridView:
     def __init__(self, grid: np.ndarray, shown: np.ndarray | None = None) -> None:
         self.luma, self.shown = grid[0].copy(), shown
         self._half = cv2.pyrDown(self.luma)
-        self.coarse = np.stack([cv2.pyrDown(self._half), *(cv2.pyrDown(shrunk(each, SKETCH)) for each in grid[1:])])
+        self.planes = np.stack([shrunk(each, SKETCH) for each in grid])
+        """Y, Cb and Cr at the sketch's size."""
+        self.coarse = np.stack([cv2.pyrDown(each) for each in (self._half, *self.planes[1:])])
         self.sketch = np.tanh((self._half - cv2.blur(self._half, _SKETCH_BLUR)) / _EDGE_LEVELS)
         """Edges and texture, with the strong ones held down. Grading leaves it much as it is."""
 

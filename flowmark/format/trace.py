@@ -10,6 +10,8 @@ from flowmark.format.carriers import GRID
 from flowmark.format.payload import signs
 from flowmark.keys import Key
 
+LAYERED_FORMAT = 2
+"""The first format of the mark that has the layer."""
 RENEWAL_FRAMES = 64
 _RADII = (6, 16)
 

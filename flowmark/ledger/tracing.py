@@ -76,6 +76,46 @@ class Ledgers:
                 found[str(row.id)].append(row)
         return dict(found)
 
+    def issued(self, key: Key, original: tuple[str, str] | None = None) -> dict[str, int]:
+        """This key's IDs, each with the format of its mark.
+
+        Given an original's address and hash, only those of its copies, and of copies that were made from those.
+        """
+        from flowmark.ledger import parquet
+
+        tables = self._lineage if original is None else self._descendants(*original)
+        formats: dict[str, int] = {}
+        for table in tables:
+            own = table.filter(parquet.is_in(table["key_fingerprint"], [key.fingerprint, None]))
+            marks = own["format"].to_pylist() if "format" in own.column_names else [1] * len(own)
+            for video_id, mark in zip(own["id"].to_pylist(), marks, strict=True):
+                if video_id:
+                    formats[video_id] = min(mark or 1, formats.get(video_id, mark or 1))
+        return formats
+
+    def earlier_markings(self, rows: Sequence[Row]) -> list[Row]:
+        """If all these rows have one source, and that was itself a marked copy: the rows of that marking."""
+        sources = {row.source_sha256 for row in rows}
+        if len(sources) != 1 or not (sha256 := sources.pop()):
+            return []
+        # Marking notices an earlier ID under its own key, which spares most ledgers the search.
+        return self.makers(sha256) if any(row.previous_id for row in rows) or len(self.fingerprints()) > 1 else []
+
+    def makers(self, sha256: str) -> list[Row]:
+        """The rows of the marking whose output has this hash."""
+        from flowmark.ledger import parquet
+
+        def find(_: Location, file: "ParquetFile") -> list[str]:
+            table = file.read(["output_sha256"])
+            return parquet.outputs_where(file, parquet.is_in(table["output_sha256"], [sha256]))
+
+        rows: list[Row] = []
+        for ledger in self._ledgers:
+            outputs = chain.from_iterable(self._read(ledger, find))
+            with self._tolerance() as on_error:
+                rows += chain.from_iterable(ledger.histories(outputs, on_error))
+        return [row for row in rows if row.id and row.output_sha256 == sha256]
+
     def rows(
         self, *, ids: Collection[str] = (), source: str | None = None, labels: Mapping[str, str] | None = None
     ) -> Iterator[Row]:
@@ -125,6 +165,26 @@ class Ledgers:
             return part, file.read(["id", "key_fingerprint"])
 
         return dict(chain.from_iterable(self._read(ledger, read) for ledger in self._ledgers))
+
+    @cached_property
+    def _lineage(self) -> "list[pa.Table]":
+        def read(_: Location, file: "ParquetFile") -> "pa.Table":
+            return file.read(["id", "key_fingerprint", "format", "source", "source_sha256", "output_sha256"])
+
+        return [table for ledger in self._ledgers for table in self._read(ledger, read)]
+
+    def _descendants(self, address: str, sha256: str) -> "Iterator[pa.Table]":
+        from flowmark.ledger.parquet import is_in
+
+        # A stream that was cut off never learnt its source's hash.
+        unhashed = (table.filter(is_in(table["source_sha256"], [None])) for table in self._lineage)
+        yield from (table.filter(is_in(table["source"], [storable(address)])) for table in unhashed)
+        seen, sources = set[str](), {sha256}
+        while sources:
+            made = [table.filter(is_in(table["source_sha256"], sources)) for table in self._lineage]
+            yield from made
+            seen |= sources
+            sources = {each for table in made for each in table["output_sha256"].to_pylist() if each} - seen
 
     def _read(self, ledger: Ledger, read: "Callable[[Location, ParquetFile], Read]") -> list[Read]:
         with self._tolerance() as on_error:

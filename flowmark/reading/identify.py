@@ -13,7 +13,8 @@ from flowmark.reading.search import Search
 from flowmark.reading.thresholds import CARRIED, LOUD, PILOT_SLACK, PLAIN, SHOWN
 
 # Each kind of test gets a share of the budget, so that many unlikely tests do not blunt the few likely ones.
-_SHARES = {"blind": 0.3, "blind, part": 0.1, "known": 0.5, "known, part": 0.1}
+# Reading against the original has the last quarter.
+_SHARES = {"blind": 0.225, "blind, part": 0.075, "known": 0.375, "known, part": 0.075}
 _CHANGE_LOG_ODDS = 10.0
 """Against a change of ID at any one sample: about once in 22,000 samples, or 45 minutes."""
 _MOST_WEIGHT = 8.0

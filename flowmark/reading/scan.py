@@ -157,6 +157,12 @@ class Scan:
         """That of the sample in which an ID reads best."""
         return self._regions[int(proof.agreement(self._pooled_soft()).argmax())]
 
+    def unclaimed(self) -> list[tuple[int, int, np.ndarray]]:
+        """The start, end and soft bits [key, bit] of each stretch within a shot that no proved ID explains."""
+        soft = self._pooled_soft()
+        shots = np.where(attribute(soft, self.identifier.proofs) < 0, self._shots, -1)
+        return [(self._numbers[a], self._numbers[b - 1] + 1, soft[a:b].sum(0)) for a, b in runs(shots) if shots[a] >= 0]
+
     def word(self, segments: Sequence[Segment], key: int | None) -> np.ndarray:
         """The bits that `segments` show, or with none the whole file; by default under the key with the best pilot."""
         soft = self._pooled_soft()

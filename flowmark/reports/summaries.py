@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from flowmark.detection import Detection
+from flowmark.tracing import Mark
 
 if TYPE_CHECKING:
     from flowmark.comparing.changes import Change
@@ -28,13 +29,17 @@ def frames(count: int) -> str:
 def describe_detection(result: Detection, expect: str | Sequence[str] | None = None) -> str:
     wanted = "" if not expect else f" with ID {' or '.join([expect] if isinstance(expect, str) else expect)}"
     if result.found:
-        lines = [
-            f"ID {result.id} (key {result.key_fingerprint}, chance of a false match under {result.false_alarm:.0e})"
-        ]
+        lines = [f"ID {result.id} ({describe_proof(result.marks[0])})"]
     elif result.damage:
         lines = [f"undetermined: the file was read only in part, and that part shows nothing{wanted}"]
+    elif result.undetermined:
+        lines = [f"undetermined: nothing{wanted} was found, but the file could not be read against its original"]
     else:
         lines = [f"no mark{wanted}"]
+    lines += [
+        f"{'Also ID' if result.found else 'It carries ID'} {mark.id} ({describe_proof(mark)})"
+        for mark in result.marks[result.found :]
+    ]
     if len(result.segments) > result.found:
         lines += [
             f"  {s.id}  {clock(s.start_seconds)} to {clock(s.end_seconds)}  (frames {s.start}-{s.end - 1})"
@@ -43,6 +48,16 @@ def describe_detection(result: Detection, expect: str | Sequence[str] | None = N
     if result.damage:
         lines.append(f"Read only in part: {result.damage}")
     return "\n".join(lines)
+
+
+def describe_proof(mark: Mark) -> str:
+    if mark.source == "ledger":
+        return f"key {mark.key_fingerprint}, from the ledger: its copy was marked again"
+    return f"key {mark.key_fingerprint}, chance of a false match under {mark.false_alarm:.0e}"
+
+
+def all_notes(result: "Detection | Verification") -> list[str]:
+    return [*result.notes, *([f"Read only in part: {result.damage}"] if result.damage else [])]
 
 
 def describe_edit(edit: "Edit") -> str:

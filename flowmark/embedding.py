@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from flowmark.format.payload import ID_DIGITS, Code, new_id, parse_id, word_text
 from flowmark.keys import Key, KeySource, resolve_key
 from flowmark.ledger import Ledger, Row, check_labels, ledger_for_writing
 from flowmark.marking.marker import Marker, check_strength
+from flowmark.media.containers.kinds import STREAMS
+from flowmark.media.inputs import MediaName, is_open_file, is_piped_in
 from flowmark.media.openable import Openable
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
@@ -33,7 +35,7 @@ BOOSTS = (1.0, 1.6, 2.5)
 MARK_FORMAT = 1
 _SMALLEST_SIDE = 96
 _READ_BACK_PLACES = 4
-_THOROUGH_STRIDE, _THOROUGH_SAMPLES = 6, 48
+THOROUGH_STRIDE, THOROUGH_SAMPLES = 6, 48
 _DEFAULT_ENCODING = Encoding()
 
 
@@ -82,9 +84,10 @@ class Embedded:
 
 
 def embed(
-    source: FileName,
-    destination: FileName,
+    source: MediaName,
+    destination: MediaName,
     *,
+    container: str | None = None,
     id: str | None = None,
     strength: float = 1.0,
     encoding: Encoding = _DEFAULT_ENCODING,
@@ -97,7 +100,10 @@ def embed(
     signer: Signer | None = None,
     on_frame: Callable[[], object] | None = None,
 ) -> Embedded:
-    """Write `source` to `destination` with `id`, or a new random one, in every frame. Either may be on S3.
+    """Write `source` to `destination` with `id`, or a new random one, in every frame.
+
+    Either may be in object storage, an open binary file, or "-" for standard input or output. An output that has no
+    name is a stream in the `container` mkv, webm, ts or mp4, by default the source's.
 
     The marking is recorded with its `labels` and `model_uri` in `ledger`: the default one for None, and none for False.
     """
@@ -105,9 +111,34 @@ def embed(
     check_strength(strength)
     if check_labels(labels) and ledger is False:
         raise InputError("Labels are kept only in a ledger, so they would be lost without one.")
+    if container is not None and not (is_open_file(destination) and f".{container}" in STREAMS):
+        names = ", ".join(suffix[1:] for suffix in STREAMS)
+        raise InputError(f"A stream's container is one of {names}. A file's is chosen by its extension alone.")
+    book = ledger_for_writing(ledger)
+    if is_piped_in(source) or is_open_file(destination):
+        from flowmark.streaming import embed_stream
+
+        if signer:
+            raise InputError("A signature covers the whole of a source and its copy, so neither may be a pipe.")
+        return embed_stream(
+            source,
+            destination,
+            container=container,
+            video_id=video_id,
+            strength=strength,
+            encoding=encoding,
+            overwrite=overwrite,
+            labels=labels,
+            book=book,
+            key=key,
+            model=model,
+            model_uri=model_uri,
+            on_frame=on_frame,
+        )
+    source, destination = cast(FileName, source), cast(FileName, destination)
     if signer:
         check_signable(Path(str(destination)).suffix)
-    original, copy, book = Location.parse(source), Location.parse(destination), ledger_for_writing(ledger)
+    original, copy = Location.parse(source), Location.parse(destination)
     with fetched(source) as path, ExitStack() as after_naming:
         video_tracks(path)  # Bad input is refused before a key or a ledger is made for it.
         attributes, version = attributes_for(original, copy), state_of(original).version
@@ -221,13 +252,16 @@ def read_back(
 
 
 def _margin(draft: Openable, track: int, video_id: str, model: Model, key: Key) -> float:
-    # An ID of 28 digits can only ever be confirmed. Any other must be found unaided.
-    expect = None if len(video_id) == ID_DIGITS else video_id
     for sample in (_spread_grids, _opening_grids):
-        found, margin = prove_grids(sample(draft, track), model, key, expect, limit=1e-8)
-        if found == video_id:
+        if (margin := proved_margin(sample(draft, track), video_id, model, key)) is not None:
             return margin
     raise UnreadableMarkError
+
+
+def proved_margin(grids: np.ndarray, video_id: str, model: Model, key: Key) -> float | None:
+    """None unless the grids prove the ID. One of 28 digits can only be confirmed; any other must be found unaided."""
+    found, margin = prove_grids(grids, model, key, None if len(video_id) == ID_DIGITS else video_id, limit=1e-8)
+    return margin if found == video_id else None
 
 
 def _spread_grids(path: Openable, track: int | None) -> np.ndarray:
@@ -236,5 +270,5 @@ def _spread_grids(path: Openable, track: int | None) -> np.ndarray:
 
 def _opening_grids(path: Openable, track: int | None) -> np.ndarray:
     with closing(read_pictures(path, track)) as pictures:
-        chosen = islice(pictures, 0, _THOROUGH_STRIDE * _THOROUGH_SAMPLES, _THOROUGH_STRIDE)
+        chosen = islice(pictures, 0, THOROUGH_STRIDE * THOROUGH_SAMPLES, THOROUGH_STRIDE)
         return np.stack([picture.grid() for picture in chosen])

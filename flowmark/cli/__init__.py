@@ -7,12 +7,11 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from flowmark.cli import detect, embed, ledger, sample, verify
-from flowmark.cli.common import Outcome, Subparsers, add_command, stop_on_signals
+from flowmark.cli.common import Outcome, Subparsers, add_command, stop_on_signals, tell
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import KEY_VARIABLE, hide_keys, looks_like_key
 from flowmark.media.errors import check_memory
@@ -59,7 +58,12 @@ def run(
     try:
         outcome = _outcome(args, argv, resolve_model)
         lines = outcome.text.split("\n") if outcome.text and isinstance(outcome.text, str) else outcome.text
-        return outcome.exit_code if _print([json.dumps(outcome.data)] if args.json else lines) else 1
+        lines = [json.dumps(outcome.data)] if args.json else lines
+        if args.command == "embed" and args.destination == "-":  # Stdout is the stream.
+            for line in lines:
+                tell(printable(line))
+            return outcome.exit_code
+        return outcome.exit_code if _print(lines) else 1
     except KeyboardInterrupt:
         _complain("interrupted")
         return 130
@@ -121,6 +125,4 @@ def _print(lines: Sequence[str]) -> bool:
 
 
 def _complain(message: str) -> None:
-    if sys.stderr:
-        with suppress(OSError):  # After a hang-up there is no terminal.
-            print("flowmark:", "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)
+    tell("flowmark: " + "\n  ".join(map(printable, message.split("\n"))))

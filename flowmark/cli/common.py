@@ -2,7 +2,9 @@
 
 import argparse
 import signal
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +34,13 @@ def stop_on_signals() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def tell(line: str) -> None:
+    """Print on stderr, if there is one. After a hang-up there is no terminal."""
+    if sys.stderr:
+        with suppress(OSError):
+            print(line, file=sys.stderr)
 
 
 def add_command(

@@ -14,14 +14,15 @@ import av
 from flowmark.errors import InputError
 
 THREADS_VARIABLE = "FLOWMARK_CODEC_THREADS"
+_MOST_LIVE_THREADS = 6
 
 
-def codec_threads() -> int:
-    """How many threads each codec may use. With 0 it takes one for each core."""
+def codec_threads(*, live: bool = False) -> int:
+    """How many threads each codec may use. With 0 it takes one for each core. Each delays a live stream by a frame."""
     text = os.environ.get(THREADS_VARIABLE) or "0"
     if not text.isdecimal():
         raise InputError(f"{THREADS_VARIABLE} must be a number of threads, or 0 for all cores, not {text!r}")
-    return int(text)
+    return int(text) or (min(os.cpu_count() or 1, _MOST_LIVE_THREADS) if live else 0)
 
 
 def open_encoder(context: av.CodecContext) -> None:

@@ -5,6 +5,7 @@ The muxer is made to leave room in the `moov` box, which is then replaced in pla
 """
 
 import io
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -121,8 +122,17 @@ def refers_elsewhere(file: BinaryIO) -> bool:
     return False
 
 
-def parts(file: BinaryIO) -> list[str]:
-    """Names for the boxes that hold something of their own, and for anything after the last box."""
+def step(header: bytes) -> tuple[int, int] | None:
+    """The bytes from a box's start to the next box, and the least that it has. None if it is no box."""
+    header = header.ljust(16, b"\xff")
+    size = int.from_bytes(header[8:16] if header[:4] == b"\0\0\0\1" else header[:4])
+    if size == 0 and header[4:8] == b"mdat":  # It lasts to the end.
+        return sys.maxsize, 8
+    return (size, size) if size >= 8 and _is_type(header[4:8]) else None
+
+
+def parts(file: BinaryIO, *, is_whole: bool = True) -> list[str]:
+    """Names for the boxes that hold something of their own, and for anything after a whole file's last box."""
     names: list[str] = []
     end = 0
     for kind, _, length in _walk(file):
@@ -131,7 +141,7 @@ def parts(file: BinaryIO) -> list[str]:
         end = file.tell() + length
         names += _names([(kind, file.read(length if kind in _PARENTS else min(length, 16)))], "")
     file.seek(end)
-    if len(file.read(4096).strip(b"\0")) >= 8:  # Less is padding.
+    if is_whole and len(file.read(4096).strip(b"\0")) >= 8:  # Less is padding.
         names.append(f"{file.seek(0, io.SEEK_END) - end:,} bytes after the last box")
     return names
 

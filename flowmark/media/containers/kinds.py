@@ -21,6 +21,7 @@ class ContainerKind:
     holds: frozenset[str] = frozenset()
     options: dict[str, str] = field(default_factory=dict)
     only_codecs: frozenset[str] | None = None  # For a muxer that accepts anything, and writes it as nameless data.
+    streamed: bool = False  # It is sent as it is written, so nothing can be changed afterwards.
 
     def accepts(self, codec: str, add_stream: Callable[[OutputContainer], object]) -> bool:
         """Whether the muxer writes a header for the stream. Its own list of codecs is incomplete both ways."""
@@ -95,5 +96,24 @@ CONTAINERS = {
         ContainerKind(".flv", "flv", "flv", ("libx264",), _UNEVEN),
         ContainerKind(".wmv", "asf", "asf", ("wmv2", "libx264"), _UNEVEN | {"chapters"}),
         ContainerKind(".ivf", "ivf", "ivf", ("libvpx-vp9", "libsvtav1"), _UNEVEN),
+    )
+}
+
+
+def _streamed(kind: ContainerKind, **options: str) -> ContainerKind:
+    return replace(kind, options=kind.options | {"flush_packets": "1"} | options, streamed=True)
+
+
+STREAMS = {
+    kind.suffix: kind
+    for kind in (
+        _streamed(_MKV, cluster_time_limit="200"),
+        _streamed(CONTAINERS[".webm"], cluster_time_limit="200"),
+        _streamed(_TS),
+        _streamed(
+            replace(_MP4, holds=_RICH),
+            movflags="frag_keyframe+delay_moov+default_base_moof+skip_trailer",
+            frag_duration="200000",
+        ),
     )
 }

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from flowmark.media.openable import Openable
 
+SIGNATURE = b"\x1a\x45\xdf\xa3"
 NAME_PADDING = " " * 128
 
 _SEGMENT, _CLUSTER, _CHAPTER = 0x18538067, 0x1F43B675, 0xB6
@@ -64,11 +65,24 @@ def fault(file: BinaryIO) -> str | None:
     return None
 
 
+def step(header: bytes) -> tuple[int, int] | None:
+    """The bytes from an element's start to the next header that matters, and to its end. None if it is no element."""
+    if not (found := _header_at(io.BytesIO(header), 0)):
+        return None
+    element, header_length, length = found
+    return header_length + (0 if element in (_SEGMENT, _CLUSTER) else length), header_length + length
+
+
 def parts(file: BinaryIO) -> list[str]:
     """Names for the elements that hold something of their own."""
+    return list(_names(file, _segment(file), _SEGMENT))
+
+
+def _segment(file: BinaryIO) -> tuple[int, int]:
+    """A stream leaves its length open, and a stream's opening ends before it."""
     size = file.seek(0, io.SEEK_END)
     start, end = next(span for element, span in _walk(file, (0, size)) if element == _SEGMENT)
-    return list(_names(file, (start, end if end > start else size), _SEGMENT))
+    return start, min(end, size) if end > start else size
 
 
 def _names(file: BinaryIO, span: tuple[int, int], parent: int, depth: int = 0) -> Iterator[str]:
@@ -98,8 +112,7 @@ def set_pixel_aspects(path: Openable, pixel_aspects: list[Fraction]) -> None:
     """One ratio for each video track. A track whose ratio is not 1 needs a name that ends in NAME_PADDING."""
     ratios = iter(pixel_aspects)
     with path.open("rb+") as file:
-        segment = _children(file, (0, file.seek(0, io.SEEK_END)))[_SEGMENT]
-        tracks = next(span for element, span in _walk(file, segment) if element == _TRACKS)
+        tracks = next(span for element, span in _walk(file, _segment(file)) if element == _TRACKS)
         for element, track in _walk(file, tracks):
             if element == _TRACK and _VIDEO in _children(file, track) and (ratio := next(ratios)) != 1:
                 _reshape(file, track, ratio)

@@ -9,6 +9,8 @@ import numpy as np
 
 _SYNC, _PACKET_BYTES = 0x47, 188
 _PACKETS_A_CHUNK = 16384
+# Packets have 4 more bytes in front on Blu-ray, and 16 more behind in DVB captures.
+_LAST_BYTES_AND_STRIDES = ((188, 188), (188, 192), (204, 204))
 _PAT, _SDT, _SIT, _NULL = 0x00, 0x11, 0x1F, 0x1FFF
 _TABLES = {0x01: "conditional access table", 0x10: "network table", 0x12: "programme guide", 0x14: "time table"}
 _SERVICE_DESCRIPTOR = 0x48
@@ -145,16 +147,25 @@ def _framing(file: BinaryIO) -> tuple[int, int] | None:
     size = file.seek(0, io.SEEK_END)
     file.seek(max(0, size - 1024))
     tail = file.read()
-    # Packets have 4 more bytes in front on Blu-ray, and 16 more behind in DVB captures.
-    for last, stride in ((188, 188), (188, 192), (204, 204)):
+    for last, stride in _LAST_BYTES_AND_STRIDES:
         if set(tail[-last::-stride]) == {_SYNC}:
             return (size - last) % stride, stride
     return None
 
 
+def _framing_at_start(file: BinaryIO) -> tuple[int, int]:
+    """For a file that ends anywhere, as the opening of a stream does."""
+    file.seek(0)
+    head = file.read(2048)
+    choices = ((start, stride) for _, stride in _LAST_BYTES_AND_STRIDES for start in range(stride))
+    return next(
+        ((start, stride) for start, stride in choices if set(head[start::stride]) == {_SYNC}), (0, _PACKET_BYTES)
+    )
+
+
 def _chunks(file: BinaryIO) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The positions and bytes of the packets that begin as they should, a row each."""
-    position, stride = _framing(file) or (0, _PACKET_BYTES)
+    position, stride = _framing(file) or _framing_at_start(file)
     file.seek(position)
     while data := file.read(stride * _PACKETS_A_CHUNK):
         rows = np.frombuffer(data + bytes(-len(data) % stride), np.uint8).reshape(-1, stride)

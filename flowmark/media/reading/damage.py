@@ -15,28 +15,27 @@ from flowmark.media.reading.source import Source, format_name
 
 def check_structure(source: Source, container: InputContainer) -> None:
     """Report it if part of the file is missing. This moves an open file's position."""
-    if not source.seekable:
-        return
+    if cause := _fault(source, container) if source.seekable else source.fault_so_far(container):
+        source.report_damage(cause)
+
+
+def _fault(source: Source, container: InputContainer) -> str | None:
     with source.file() as file:
         size = file.seek(0, io.SEEK_END)
-        cause: str | None
         match format_name(container):
             case "mov" if boxes.refers_elsewhere(file):
-                cause = "a track's media lies in another file, and references are not followed"
+                return "a track's media lies in another file, and references are not followed"
             case "mov":
-                cause = _missing(_indexed_end(container), size)
+                return _missing(_indexed_end(container), size)
             case "avi":
-                cause = _missing(avi.declared_end(file), size)
+                return _missing(avi.declared_end(file), size)
             case "flv":
-                cause = _missing(_flv_end(file, size), size)
+                return _missing(_flv_end(file, size), size)
             case "matroska":
-                cause = matroska.fault(file)
+                return matroska.fault(file)
             case "mpegts":
-                cause = transport.fault(file, [stream.id for stream in container.streams.video])
-            case _:
-                cause = None
-    if cause:
-        source.report_damage(cause)
+                return transport.fault(file, [stream.id for stream in container.streams.video])
+    return None
 
 
 def _missing(promised: int, size: int) -> str | None:

@@ -36,10 +36,10 @@ _THREADS = Capabilities.frame_threads | Capabilities.auto_threads
 
 
 def open_with_every_track(source: Source) -> InputContainer:
-    """For a seekable file. Without a list of tracks, one that starts late, as DVD subtitles do, takes reading on."""
+    """Without a list of tracks, one that starts late, as DVD subtitles do, takes reading on, which a pipe cannot."""
     container = source.container()
     name = format_name(container)
-    if name not in _FIRST_PACKET_IF_NO_TRACK_LIST:
+    if name not in _FIRST_PACKET_IF_NO_TRACK_LIST or not source.seekable:
         return container
     searched = source.container(probesize=str(2**62), analyzeduration=str(2**62), fflags="+nobuffer-genpts")
     if _known_tracks(searched) == _known_tracks(container):
@@ -85,6 +85,8 @@ def _demuxed(source: Source, container: InputContainer) -> Iterator[av.Packet]:
                 if packet.size:
                     failures = 0
                     yield packet
+                elif (packet.pos, packet.pts, packet.dts) == (None, None, None):
+                    break  # PyAV ends with an empty packet for each track, and trips over any track that began late.
             return
         except av.FFmpegError as error:
             check_memory(f"read {source.name}")

@@ -11,18 +11,19 @@ from av.container import Container, InputContainer
 from av.stream import Disposition
 
 from flowmark.errors import DamagedMediaError, InputError
+from flowmark.media.containers import matroska
 from flowmark.media.errors import NotMediaError, NoVideoTrackError, TooLargeError, check_memory
 from flowmark.media.openable import Openable
 
 MAX_SIDE = 16384
 MAX_PIXELS = 160_000_000
+HEAD_BYTES = 64
 
 # Playlists, concat lists and image sequences are absent on purpose: they name other files and URLs.
 _SELF_CONTAINED = (
     "mov,matroska,avi,mpegts,mpeg,mxf,flv,asf,ogg,ivf,nut,rm,wtv,dv,gxf,gif,yuv4mpegpipe,"
     "h264,hevc,vvc,av1,obu,m4v,mpegvideo,vc1,dnxhd,h263,mjpeg,jpeg_pipe"
 )
-_HEAD_BYTES = 64
 _MOST_CAUSES = 20
 _NOT_FOOTAGE = Disposition.attached_pic | Disposition.timed_thumbnails
 
@@ -45,17 +46,17 @@ class Source:
                 if not path.is_file():
                     raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
                 with path.open("rb") as file:
-                    source = cls(path, str(path), file.read(_HEAD_BYTES), True, damage)
+                    source = cls(path, str(path), file.read(HEAD_BYTES), True, damage)
             except OSError as error:
                 raise InputError(f"cannot read {path}: {error.strerror}") from error
         elif isinstance(origin, Openable):
             with origin.open("rb") as file:
-                source = cls(origin, str(origin), file.read(_HEAD_BYTES), True, damage)
+                source = cls(origin, str(origin), file.read(HEAD_BYTES), True, damage)
         elif origin.seekable():
             origin.seek(0)
-            source = cls(origin, "the input", origin.read(_HEAD_BYTES), True, damage)
+            source = cls(origin, "the input", origin.read(HEAD_BYTES), True, damage)
         else:
-            head = origin.read(_HEAD_BYTES)
+            head = origin.read(HEAD_BYTES)
             source = cls(cast(BinaryIO, _Rejoined(head, origin)), "the input", head, False, damage)
         if not source.head:
             raise NotMediaError(f"{source.name} is empty")
@@ -92,7 +93,7 @@ class Source:
             return av.open(target, "r", container_options=options, metadata_errors="surrogateescape")
         except av.FFmpegError as error:
             check_memory(f"open {self.name}")
-            if self.head[4:8] == b"ftyp" or self.head.startswith(b"\x1a\x45\xdf\xa3"):
+            if self.head[4:8] == b"ftyp" or self.head.startswith(matroska.SIGNATURE):
                 raise self.damaged("its header or index is missing or unreadable") from error
             raise NotMediaError(
                 f"{self.name} is not a video or still in a supported format "
@@ -105,6 +106,10 @@ class Source:
         if not streams:
             raise NoVideoTrackError(f"{self.name} has no video track")
         return streams
+
+    def fault_so_far(self, container: InputContainer) -> str | None:
+        """What is known to be wrong with the structure of a source that cannot be looked over."""
+        return None
 
     def check_size(self, width: int, height: int) -> None:
         if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:

@@ -24,9 +24,9 @@ def time_base_of(stream: Stream) -> Fraction:
 
 
 def shown_duration(stream: Stream, pts: int, duration: int) -> int:
-    """An edit list can end a track part of the way through its last packet."""
+    """An edit list can end a track part of the way through its last packet. Fragments state no end."""
     left = (stream.start_time or 0) + (stream.duration or 0) - pts
-    return left if 0 < left < duration and format_name(stream.container) == "mov" else duration
+    return left if 0 < left < duration and stream.frames and format_name(stream.container) == "mov" else duration
 
 
 class Clock:

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import av.logging
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
@@ -62,8 +63,8 @@ _BOILERPLATE = re.compile(
 def losses(
     source: Source, before: InputContainer, path: Openable, plan: Plan, writers: Iterable[TrackWriter]
 ) -> list[str]:
-    """`path` is the finished file."""
-    written, lost = Source.of(path), []
+    """`path` is the finished file. Of a stream, only the opening is there to compare, and it ends anywhere."""
+    written, lost = Source.of(path, [] if plan.kind.streamed else None), []
     with open_with_every_track(written) as after:
         tags = _tags(after, after.streams)
         has_timecode = any(key.lower() == "timecode" for key, _ in tags)
@@ -76,9 +77,22 @@ def losses(
         same = format_name(before) == format_name(after)
         lost += [f"tag {key}" for key in _missing(copied_tags(before.metadata), tags, same)]
         lost += _track_losses(before, after, path, plan)
+        if not source.seekable and (late := _late_tracks(before)):
+            lost.append(f"{late} track{'s' * (late != 1)} that began after the others")
         arrived = _parts(written, after, same) if same else []
         lost += [part for part in _parts(source, before, same) if part not in arrived]
     return list(dict.fromkeys(lost))
+
+
+def _late_tracks(container: InputContainer) -> int:
+    """PyAV passes over a track that first shows after the container is opened, and only FFmpeg's summary has it."""
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.INFO)  # The summary is a log.
+    try:
+        summary = container.dumps_format()
+    finally:
+        av.logging.set_level(level)
+    return len(set(re.findall(r"(?m)^\s*Stream #0:(\d+)", summary))) - len(container.streams)
 
 
 def _picture_losses(writer: TrackWriter, after: SourceTrack, has_timecode: bool) -> list[str]:
@@ -161,7 +175,7 @@ def _parts(source: Source, container: InputContainer, same_container: bool) -> l
     with source.file() as file:
         match format_name(container):
             case "mov":
-                return boxes.parts(file)
+                return boxes.parts(file, is_whole=source.seekable)
             case "matroska":
                 return matroska.parts(file)
             case "avi":

@@ -31,6 +31,8 @@ class Encoder:
     crf_reversed: bool = False  # Its scale rises with quality.
     given_keyframes: Mapping[str, str] = field(default_factory=dict)  # Options to make keyframes only where told.
     bitrate_options: Mapping[str, str] | None = None  # What else a bit rate needs. None if it cannot keep to one.
+    live_options: Mapping[str, str] = field(default_factory=dict)  # These two keep it from looking far ahead.
+    live_params: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def codec(self) -> str:
@@ -57,13 +59,19 @@ def _x264(name: str) -> Encoder:
         carries=_BROADCAST,
         given_keyframes={"g": _NEVER, "sc_threshold": "0", "forced-idr": "1"},
         bitrate_options={},
+        live_params={"rc-lookahead": "10", "sync-lookahead": "0"},
     )
 
 
 def _vpx(name: str, options: Mapping[str, str], crf: int, lossless: Mapping[str, str] | None) -> Encoder:
     speeds = (8, 7, 6, 5, 4, 4, 2, 1, 0)
     encoder = Encoder(name, options, "crf", crf, (0, 63), "cpu-used", speeds, lossless, carries=_RESIZES)
-    return replace(encoder, given_keyframes={"g": "9999", "keyint_min": "9999"}, bitrate_options={"minrate": "{rate}"})
+    return replace(
+        encoder,
+        given_keyframes={"g": "9999", "keyint_min": "9999"},
+        bitrate_options={"minrate": "{rate}"},
+        live_options={"lag-in-frames": "0"},
+    )
 
 
 def _mpeg(name: str, carries: frozenset[str]) -> Encoder:
@@ -108,6 +116,7 @@ ENCODERS = {
             params={"log-level": "none"},
             carries=_BROADCAST - _FIELDS,
             given_keyframes={"forced-idr": "1", "x265-params": "keyint=-1:scenecut=0:open-gop=0"},
+            live_params={"rc-lookahead": "10"},
             bitrate_options={},
         ),
         _vpx("libvpx-vp9", {"row-mt": "1"}, 15, {"lossless": "1"}),
@@ -124,6 +133,7 @@ ENCODERS = {
             carries=_RESIZES,
             given_keyframes={"svtav1-params": "keyint=-1"},
             bitrate_options={"b": "0", "crf": "10"},  # Only under a CRF does it take keyframes where it is told.
+            live_params={"pred-struct": "1"},
         ),
         Encoder("prores_ks", {"vendor": "apl0"}, carries=_FIELDS),
         Encoder("dnxhd", carries=_FIELDS),

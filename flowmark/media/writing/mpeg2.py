@@ -38,6 +38,7 @@ class Headers:
     rate_limit: RateLimit | None = None  # One that the track declares and keeps to.
     pulldown_rate: Fraction | None = None  # The mean rate of coded frames, if flags repeat any fields.
     gop_timecodes: tuple[int | None, ...] = ()  # 25 bits for each keyframe. The decoder gives them with other frames.
+    is_whole: bool = True  # Otherwise only the first frames were seen.
 
 
 def read_headers(packets: Iterable[av.Packet], display_rate: Fraction) -> Headers:

@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import av
@@ -12,13 +14,19 @@ from av.stream import Discard, Disposition, Stream
 from flowmark.errors import InputError
 from flowmark.media.containers import matroska, transport
 from flowmark.media.openable import Draft
+from flowmark.media.picture import Picture
+from flowmark.media.pipes import Outlet
 from flowmark.media.reading.source import Source, file_url, format_name
 from flowmark.media.reading.timing import shown_duration, time_base_of
 from flowmark.media.writing.plan import Handling, Plan, add_copy, codec_name, copied_tags
 from flowmark.media.writing.track_encoding import TrackEncoding
 from flowmark.media.writing.track_writer import TrackWriter
 
+Watch = Callable[[int, Picture], None]
+"""Is shown the encoded pictures, on the writer's thread, with their track's place among the video tracks."""
+
 _MAX_MOVIE_TIMESCALE = 1_000_000
+_WAIT_FOR_SPARSE_TRACKS_MICROSECONDS = 300_000  # The muxer would hold everything for 10 s until the next subtitle.
 # All that the muxer writes in the iTunes form that players show.
 _ITUNES_TAGS = re.compile(
     r"title|artist|album_artist|composer|album|date|comment|genre|copyright|grouping|lyrics|description|synopsis|show"
@@ -30,7 +38,10 @@ _ITUNES_TAGS = re.compile(
 class Output:
     """Streams keep their order. `writers` is keyed by the source's stream index."""
 
-    def __init__(self, path: Draft, source: Source, container: InputContainer, plan: Plan) -> None:
+    def __init__(
+        self, path: Draft, source: Source, container: InputContainer, plan: Plan, watch: Watch | None = None
+    ) -> None:
+        self._watch = watch
         self.writers: dict[int, TrackWriter] = {}
         self._streams: dict[int, Stream] = {}
         self._path, self._source, self._input, self._plan = path, source, container, plan
@@ -40,6 +51,9 @@ class Output:
             with source.file() as file:
                 tables = transport.Tables.read(file)
             options, self._tags = options | tables.muxer_options(), self._tags | tables.muxer_tags()
+        if plan.kind.streamed and (container.streams.subtitles or container.streams.data):
+            options["max_interleave_delta"] = str(_WAIT_FOR_SPARSE_TRACKS_MICROSECONDS)
+        self._filters: dict[int, av.BitStreamFilterContext] = {}
         self._last_dts: dict[int, int] = {}
         self._container = av.open(
             file_url(path) if isinstance(path, Path) else path.open("wb"),
@@ -66,6 +80,9 @@ class Output:
             raise InputError(
                 f"{self._plan.kind.suffix} cannot hold the tracks of {self._source.name} together; write it as .mkv"
             ) from error
+        if isinstance(self._path, Outlet):
+            self._state_display_shapes()
+            self._path.release()
 
     def copy(self, packet: av.Packet) -> None:
         index = packet.stream_index
@@ -81,16 +98,16 @@ class Output:
         packet.dts = self._last_dts[index] = dts or 0
         packet.pts = max(packet.dts, packet.dts if packet.pts is None else packet.pts)
         packet.duration = shown_duration(packet.stream, packet.pts, packet.duration or 0)
-        packet.stream = stream
-        self._container.mux(packet)
+        for filtered in self._filters[index].filter(packet) if index in self._filters else [packet]:
+            filtered.stream = stream
+            self._container.mux(filtered)
 
     def finish(self) -> None:
         for writer in self.writers.values():
             writer.finish()
         self._container.close()
-        encodings = self._plan.encodings.values()
-        if any(self._needs_display_shape(encoding) for encoding in encodings):
-            matroska.set_pixel_aspects(self._path, [encoding.track.pixel_aspect for encoding in encodings])
+        if not self._plan.kind.streamed:
+            self._state_display_shapes()
         if self._movie:
             ids = [stream.id for stream in self._input.streams]
             self._movie.graft(
@@ -110,13 +127,16 @@ class Output:
         metadata = copied_tags(original.metadata, encoded_anew=handling is Handling.ENCODE)
         stream: Stream
         if encoding := self._plan.encodings.get(original.index):
-            self.writers[original.index] = writer = TrackWriter(self._container, encoding)
+            watch = partial(self._watch, len(self.writers)) if self._watch else None
+            self.writers[original.index] = writer = TrackWriter(self._container, encoding, watch)
             stream = writer.stream
             metadata = self._timecode_tags() | metadata
             if self._needs_display_shape(encoding):
                 metadata["title"] = metadata.get("title", "") + matroska.NAME_PADDING
         elif handling is Handling.COPY or (handling is Handling.OPAQUE and self._plan.kind.muxer == "mov"):
             stream = add_copy(self._container, original)
+            if self._plan.kind.streamed and self._plan.kind.muxer != "mpegts" and _is_adts(original):
+                self._unwrap_adts(original, stream)
         elif handling is Handling.OPAQUE:  # The MP4 muxer takes data of one type only.
             stream = self._container.add_data_stream("bin_data")
             stream.time_base = original.time_base
@@ -130,6 +150,19 @@ class Output:
         stream.disposition = original.disposition
         if format_name(self._input) == self._plan.kind.demuxer:
             stream.id = original.id
+
+    def _unwrap_adts(self, original: Stream, stream: Stream) -> None:
+        """The sound's description moves from its packets to the header. In a file, the muxer goes back to do that."""
+        with self._source.container() as container:
+            first = next(container.demux(container.streams[original.index]))
+            for packet in av.BitStreamFilterContext("aac_adtstoasc", original).filter(first):
+                stream.codec_context.extradata = bytes(packet.get_sidedata("new_extradata"))
+        self._filters[original.index] = av.BitStreamFilterContext("aac_adtstoasc", original)
+
+    def _state_display_shapes(self) -> None:
+        encodings = self._plan.encodings.values()
+        if any(self._needs_display_shape(encoding) for encoding in encodings):
+            matroska.set_pixel_aspects(self._path, [encoding.track.pixel_aspect for encoding in encodings])
 
     def _needs_display_shape(self, encoding: TrackEncoding) -> bool:
         return self._plan.kind.demuxer == "matroska" and encoding.track.pixel_aspect != 1
@@ -160,8 +193,13 @@ class Output:
             if self._movie.streamable:
                 options["movflags"] = "+faststart"
         elif not all(map(_ITUNES_TAGS.fullmatch, copied_tags(self._input.metadata))) and not self._has_cover():
-            options["movflags"] = "+use_metadata_tags"  # Takes any key, but leaves no place for cover art.
+            # It takes any key, but leaves no place for cover art.
+            options["movflags"] = self._plan.kind.options.get("movflags", "") + "+use_metadata_tags"
         return options
 
     def _has_cover(self) -> bool:
         return any(stream.disposition & Disposition.attached_pic for stream in self._input.streams)
+
+
+def _is_adts(stream: Stream) -> bool:
+    return codec_name(stream) == "aac" and not stream.codec_context.extradata

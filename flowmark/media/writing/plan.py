@@ -12,7 +12,7 @@ from av.container import InputContainer, OutputContainer
 from av.stream import Disposition, Stream
 
 from flowmark.media.containers.boxes import Movie
-from flowmark.media.containers.kinds import CONTAINERS, ContainerKind
+from flowmark.media.containers.kinds import CONTAINERS, STREAMS, ContainerKind
 from flowmark.media.errors import UnfitError
 from flowmark.media.orientation import Orientation
 from flowmark.media.reading.decoding import packets
@@ -51,6 +51,8 @@ def make_plan(
     """Raises UnfitError, naming a container that works, if this one would lose something."""
     own = [CONTAINERS[suffix] for suffix in [Path(source.name).suffix.lower()] if suffix in CONTAINERS]
     alternatives = [*own, *(CONTAINERS[suffix] for suffix in (".mkv", ".mov", ".mp4", ".ts"))]
+    if kind.streamed:
+        alternatives = list(STREAMS.values())
     try:
         return _plan(source, container, tracks, kind, settings, alternatives)
     except UnfitError as error:
@@ -78,7 +80,7 @@ def _plan(
     if format_name(container) == "mov":
         with source.file() as file:
             movie = Movie.read(file)
-    plan = Plan(kind, movie if kind.demuxer == "mov" else None)
+    plan = Plan(kind, movie if _takes_grafts(kind) else None)
     if container.chapters() and "chapters" not in kind.holds:
         raise UnfitError("its chapters")
     footage = {track.stream.index for track in tracks}
@@ -92,10 +94,16 @@ def _plan(
     for track in tracks:
         if track.first.orientation != Orientation() and "rotation" not in kind.holds:
             raise UnfitError("its rotation")
+        if "uneven timing" not in kind.holds and not source.seekable:
+            raise UnfitError("its timing, should that turn out to be uneven")
         if "uneven timing" not in kind.holds and _is_uneven(source, track, kind):
             raise UnfitError("its variable frame rate")
         plan.encodings[track.stream.index] = choose_encoding(track, kind, settings)
     return plan
+
+
+def _takes_grafts(kind: ContainerKind) -> bool:
+    return kind.demuxer == "mov" and not kind.streamed
 
 
 def _is_uneven(source: Source, track: SourceTrack, kind: ContainerKind) -> bool:
@@ -111,7 +119,7 @@ def _is_uneven(source: Source, track: SourceTrack, kind: ContainerKind) -> bool:
 
 
 def _handling(stream: Stream, movie: Movie | None, kind: ContainerKind) -> Handling | None:
-    grafts = movie is not None and kind.demuxer == "mov"
+    grafts = movie is not None and _takes_grafts(kind)
     if stream.disposition & Disposition.timed_thumbnails:
         return None
     if stream.disposition & Disposition.attached_pic:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import islice
 
@@ -20,7 +20,7 @@ from flowmark.media.writing.mpeg2 import Headers, read_headers
 # Film in fields, film in whole frames, and doubled frames, as shares of the display's rate.
 _CADENCES = (Fraction(4, 5), Fraction(2, 5), Fraction(1, 2))
 _PAL_RATE, _RATE_TOLERANCE = Fraction(25), 0.02
-_OPENING_PACKETS = 250
+_OPENING_PACKETS, _OPENING_PACKETS_OF_A_PIPE = 250, 10
 CONSTANT_RATE = "constant bit rate"
 # Types of NAL unit that no encoder of ours writes. Filler is there only to hold a rate.
 _NOTABLE_UNITS = {
@@ -37,6 +37,7 @@ class SourceTrack:
     film_rate: Fraction | None = None  # Of the coded frames, if pulldown keeps one cadence throughout.
     notable_units: frozenset[str] = frozenset()
     keep_codec: bool = True
+    is_live: bool = False  # It goes from pipe to pipe, so delay matters.
 
     @property
     def rate(self) -> Fraction:
@@ -71,7 +72,10 @@ def _examined(source: Source, stream: av.VideoStream) -> SourceTrack:
     if codec not in ("mpeg1video", "mpeg2video", *_NOTABLE_UNITS):
         return SourceTrack(stream, first)
     with source.container() as container:
-        own = (packet for packet in packets(source, container) if packet.stream_index == stream.index)
+        own: Iterator[av.Packet] = (
+            packet for packet in packets(source, container) if packet.stream_index == stream.index
+        )
+        own = islice(own, None if source.seekable else _OPENING_PACKETS_OF_A_PIPE)
         units, durations = set[str](), Counter[int]()
         if codec in _NOTABLE_UNITS:
             for packet in islice(own, _OPENING_PACKETS):
@@ -81,6 +85,7 @@ def _examined(source: Source, stream: av.VideoStream) -> SourceTrack:
             headers = Headers(pulldown_rate=_pulldown_rate(durations, time_base_of(stream)) if flags_pulldown else None)
         else:
             headers = read_headers(own, display_rate)
+            headers = replace(headers, is_whole=source.seekable)
     mean, rates = headers.pulldown_rate or 0, (*(display_rate * share for share in _CADENCES), _PAL_RATE)
     film_rate = next((rate for rate in rates if abs(mean / rate - 1) < _RATE_TOLERANCE), None)
     return SourceTrack(stream, first, headers, film_rate, frozenset(units))

@@ -1,5 +1,6 @@
 """Encoding one video track into the output, with the source's timestamps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -10,9 +11,11 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.media.orientation import display_matrix
+from flowmark.media.picture import Picture
 from flowmark.media.reading.timing import shown_duration, time_base_of
 from flowmark.media.scheduling import open_encoder
 from flowmark.media.writing import mpeg2
+from flowmark.media.writing.playback import Playback
 from flowmark.media.writing.track_encoding import TrackEncoding
 
 _UNKNOWN_LEVEL = -99
@@ -49,10 +52,13 @@ class _Pending:
 class TrackWriter:
     """The encoder sees frame numbers, since several refuse a container's clock; packets get the real times back."""
 
-    def __init__(self, output: OutputContainer, encoding: TrackEncoding) -> None:
+    def __init__(
+        self, output: OutputContainer, encoding: TrackEncoding, watch: Callable[[Picture], None] | None = None
+    ) -> None:
+        """`watch` is shown each picture as it decodes from the new packets."""
         self.encoding = encoding
         self.side_data: set[str] = set()  # The kinds that any of the source's frames had.
-        self._output = output
+        self._output, self._watch = output, watch
         track, frame = encoding.track, encoding.track.first.frame
         rate = track.rate
         self._time_base = time_base_of(track.stream)
@@ -60,7 +66,9 @@ class TrackWriter:
         self._pending: dict[int, _Pending] = {}
         self._taken: list[av.Packet] = []  # Held back, since the track's last packet is timed differently.
         self._frames = self._packets = 0
-        self._gop_timecodes = iter(track.headers.gop_timecodes if encoding.keeps_gops else ())
+        self._gop_timecodes = iter(
+            track.headers.gop_timecodes if encoding.keeps_gops and track.headers.is_whole else ()
+        )
         self._first_pts = frame.pts or 0
         self._seconds = 0.0  # Of the latest frame, since the first.
         self._last_dts: int | None = None
@@ -85,6 +93,7 @@ class TrackWriter:
             self._context = self.stream.codec_context
             encoding.configure(self._context, frame, global_header=False)
             open_encoder(self._context)
+        self._playback = self._new_playback()
         self.stream.set_display_matrix(display_matrix(frame))
         self.stream.time_base = self._time_base
         if "uneven timing" not in encoding.kind.holds:
@@ -103,7 +112,7 @@ class TrackWriter:
         previous, self._seconds = self._seconds, float(((frame.pts or 0) - self._first_pts) * self._time_base)
         frame.pts, frame.duration, frame.time_base = number, 1, self._context.time_base
         frame.pict_type = self.encoding.frame_type(frame, self._seconds, previous)
-        self._output.mux(self._timed(self._context.encode(frame)))
+        self._output.mux(self._timed(self._encoded(frame)))
 
     def expect(self, frame: FrameFacts) -> None:
         """Note the next frame in display order."""
@@ -127,12 +136,21 @@ class TrackWriter:
         return self._context.extradata or b""
 
     def finish(self) -> None:
-        last_packets = self._timed(self._taken or self._context.encode(None))
-        if last_packets and self.encoding.kind.demuxer == "mov":
+        last_packets = self._timed(self._taken or self._encoded(None))
+        if last_packets and self.encoding.kind.demuxer == "mov" and not self.encoding.kind.streamed:
             self._span_whole_track(last_packets[-1])
         self._output.mux(last_packets)
         if self._packets != self._frames:
             raise FlowMarkError(f"{self.encoding.encoder.name} returned {self._packets} of {self._frames} frames")
+
+    def _encoded(self, frame: av.VideoFrame | None) -> list[av.Packet]:
+        packets = self._context.encode(frame)
+        if self._playback:
+            self._playback.play(packets if frame else [*packets, None])
+        return packets
+
+    def _new_playback(self) -> Playback | None:
+        return Playback(self._context, self.encoding.track.first.orientation, self._watch) if self._watch else None
 
     def _on_film_beat(self, pts: int) -> int:
         """Pulldown shows frames for two fields and three in turn. Without its flags they must come evenly."""
@@ -166,8 +184,9 @@ class TrackWriter:
                 f"the video changes to {frame.width}x{frame.height} {frame.format.name} at frame {self._frames}, "
                 f"which {encoder.name} cannot follow; choose the codec h264, hevc or vp9"
             )
-        self._output.mux(self._timed(self._context.encode(None)))
+        self._output.mux(self._timed(self._encoded(None)))
         self._context = self._new_encoder(frame)
+        self._playback = self._new_playback()
         self._headers_changed = self._announce_headers = encoder.codec in ("h264", "hevc")
 
     def _timed(self, encoded: list[av.Packet]) -> list[av.Packet]:

@@ -5,23 +5,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import av
 import cv2
 
 from flowmark.media.containers.kinds import ContainerKind
 from flowmark.media.errors import check_memory
+from flowmark.media.openable import Draft
 from flowmark.media.picture import Picture
 from flowmark.media.reading.damage import check_structure
 from flowmark.media.reading.decoding import TrackDecoder, open_with_every_track, packets
 from flowmark.media.reading.source import Source
+from flowmark.media.scheduling import codec_threads
 from flowmark.media.writing import audit
 from flowmark.media.writing.encoders import Encoding
-from flowmark.media.writing.output import Output
+from flowmark.media.writing.output import Output, Watch
 from flowmark.media.writing.plan import make_plan
 from flowmark.media.writing.source_track import source_tracks
 from flowmark.storage.atomic import write_errors_named
+from flowmark.storage.location import FileName
 
 _FRAMES_IN_FLIGHT = 4
 _PACKETS_PER_BATCH = 64
@@ -40,21 +42,24 @@ class Rewritten:
 
 def rewrite_video(
     source: Source,
-    path: Path,
-    destination: Path,
+    path: Draft,
+    destination: FileName,
     kind: ContainerKind,
     make_change: Callable[[], PictureChange],
     settings: Encoding,
     *,
     keep_codec: bool = True,
+    watch: Watch | None = None,
 ) -> Rewritten:
     """Write to `path`, the stand-in for `destination`. Without `keep_codec`, the container chooses the codec."""
     with open_with_every_track(source) as container:
         check_structure(source, container)
-        tracks = [replace(track, keep_codec=keep_codec) for track in source_tracks(source, container)]
+        is_live = kind.streamed and not source.seekable
+        tracks = [replace(track, keep_codec=keep_codec, is_live=is_live) for track in source_tracks(source, container)]
         plan = make_plan(source, container, tracks, kind, settings)
-        decoders = {track.stream.index: TrackDecoder(source, track.stream) for track in tracks}
-        output = Output(path, source, container, plan)
+        threads = codec_threads(live=is_live)
+        decoders = {track.stream.index: TrackDecoder(source, track.stream, threads=threads) for track in tracks}
+        output = Output(path, source, container, plan, watch)
         pixels = max(track.first.frame.width * track.first.frame.height for track in tracks)
         try:
             _write(output, _batches(packets(source, container), decoders, make_change, output), destination, pixels)
@@ -100,7 +105,7 @@ def _batches(
     yield [*batch, output.finish]
 
 
-def _write(output: Output, batches: Iterator[list[_Step]], destination: Path, pixels: int) -> None:
+def _write(output: Output, batches: Iterator[list[_Step]], destination: FileName, pixels: int) -> None:
     """Only the writer's thread touches the output, so that it is never closed in the middle of a write."""
 
     def run(batch: list[_Step], previous: Future[None] | None) -> None:

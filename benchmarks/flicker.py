@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.metrics import flicker
+from flowmark.evaluation.trial import Trial
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture
 from flowmark.model.runtime import Model

@@ -13,9 +13,9 @@ from imwatermark.rivaGan import RivaWatermark
 from tables import print_header, print_row
 
 from flowmark import Model
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.metrics import psnr
 from flowmark.evaluation.protocol import VIDEO, Frames, apply_all
+from flowmark.evaluation.trial import Trial
 from flowmark.format.payload import WORD_BITS
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture

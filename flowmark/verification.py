@@ -22,6 +22,7 @@ from flowmark.media.inputs import MediaName, as_file, shown_name
 from flowmark.media.picture import Picture
 from flowmark.media.reader import duration_seconds, is_still, read_pictures, video_tracks
 from flowmark.model.runtime import Model, ModelSource, load_model
+from flowmark.reading.bare import BareRegion
 from flowmark.reading.search import Expected, Known, Search
 from flowmark.storage.files import FileName, sha256_of
 from flowmark.timeline.anchors import UNKNOWN
@@ -67,6 +68,8 @@ class Verification:
     key_fingerprint: str | None = None
     original: Row | None = None
     originals: tuple[Row, ...] = ()
+    suspect_regions: Sequence[BareRegion] = ()
+    """With nothing to compare: where the mark is missing. They are worth a look, and have no part in the verdict."""
 
     @property
     def is_identical(self) -> bool:
@@ -103,7 +106,9 @@ def verify(
         pictures = announced(read_pictures(copy, damage=damage), on_frame)
         likely = next(references.of(_rows(glanced) if glanced else ()), None)
         passing = likely and PassingComparison(references.original(likely))
-        order = read_order(passing.watch(pictures) if passing else pictures, model, search, damage)
+        order = read_order(
+            passing.watch(pictures) if passing else pictures, model, search, damage, find_bare=not likely
+        )
         if original is None and (identical := _as_recorded(order.detection, copy, sha256)):
             return identical
 
@@ -139,7 +144,7 @@ def verify_pictures(
 ) -> Verification:
     """`verify` for pictures in memory, which have no sound."""
     pictures = pictures if original is None else list(pictures)
-    order = read_order(pictures, model, Search.of(key, expect))
+    order = read_order(pictures, model, Search.of(key, expect), find_bare=original is None)
     if original is None:
         return _concluded(replace(_by_mark_alone(order, original_frames), sound=None))
     comparison = compare(
@@ -245,7 +250,18 @@ def _by_mark_alone(order: Order, frames: FrameCount, *, still: bool = False) -> 
         return replace(_unjudged(detection, order.seconds), order="intact")
     frames = frames(detection.id) if callable(frames) else frames
     frames = frames or recorded_frames(_rows(detection))
-    return _with_timeline(order, judge(order.anchors, order.notes, order.splices, frames), frames)
+    result = _with_timeline(order, judge(order.anchors, order.notes, order.splices, frames), frames)
+    return replace(result, suspect_regions=order.bare, notes=[_pointer(order.bare)] if order.bare else ())
+
+
+def _pointer(regions: Sequence[BareRegion]) -> str:
+    first, *others = regions
+    x, y, width, height = first.box
+    return (
+        f"The mark is missing from frames {first.start:,} to {first.end - 1:,}, {x:.0%} to {x + width:.0%} across and "
+        f"{y:.0%} to {y + height:.0%} down{f', and in {len(others):,} more place(s)' if others else ''}. That is worth "
+        "a look, but proves no edit: compression can do the same."
+    )
 
 
 def _with_timeline(order: Order, timeline: Timeline, original_frames: int | None) -> Verification:

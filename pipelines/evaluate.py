@@ -12,8 +12,10 @@ from tqdm import tqdm
 
 import flowmark
 from flowmark.errors import InputError
-from flowmark.evaluation.measure import Figures, Trial, measure
+from flowmark.evaluation import FAMILIES, Figures
+from flowmark.evaluation.measure import measure
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
+from flowmark.evaluation.trial import Trial
 from flowmark.model.runtime import Model
 from flowmark.storage.location import Location
 from pipelines.cluster import Cluster
@@ -31,6 +33,7 @@ class EvaluationSettings:
     quick: bool = False
     strength: float = 1.0
     seed: int = 0
+    families: Sequence[str] = FAMILIES
 
 
 def evaluate(
@@ -103,4 +106,5 @@ def _run_trial(
 
 
 def _measure(trial: Trial, device: str, model_files: ModelFiles, settings: EvaluationSettings) -> Figures:
-    return measure(trial, model_files.load(device), quick=settings.quick, strength=settings.strength)
+    model = model_files.load(device)
+    return measure(trial, model, quick=settings.quick, strength=settings.strength, families=settings.families)

@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from flowmark.errors import InputError
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import TRAINING_STUDIES, Budget
 from flowmark.evaluation.studies.study import Setup, StudyResult
 from flowmark.evaluation.summary import markdown_table
+from flowmark.evaluation.trial import Trial
 from flowmark.media.reader import is_still
 from flowmark.model.runtime import Model
 from flowmark.storage.files import sha256_of

@@ -6,6 +6,7 @@ import flowmark
 from flowmark.evaluation.protocol import VIDEO
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture
+from flowmark.verification import verify_pictures
 from tests.footage import frames_of, write_video
 
 ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
@@ -21,11 +22,24 @@ def named(result):
     return [(edit.kind, edit.start, edit.end) for edit in result.edits]
 
 
+def test_a_replaced_region_is_pointed_to_but_not_called_an_edit(marked, source, model, key):
+    rgbs, plain = (
+        [f.to_ndarray(format="rgb24") for f in frames_of(each, size=(640, 360))] for each in (marked, source)
+    )
+    for rgb, unmarked in zip(rgbs[24:], plain[24:], strict=True):
+        rgb[180:324, 384:576] = unmarked[180:324, 384:576]
+    result = verify_pictures(map(Picture.from_rgb, rgbs), model, key)
+    (region,) = result.suspect_regions
+    assert (region.start, region.end, result.verdict, result.changes) == (24, 48, "undetermined", ())
+    assert region.box == pytest.approx((0.6, 0.5, 0.3, 0.4), abs=0.1)
+    assert "frames 24 to 47" in result.notes[0] and "proves no edit" in result.notes[0]
+
+
 def test_with_nothing_to_compare_only_the_order_is_vouched_for(marked, key):
     result = flowmark.verify(marked, key=key)
     assert (result.order, result.id, result.indices) == ("intact", ID, list(range(48)))
     assert (result.verdict, result.footage, result.sound) == ("undetermined", "unchecked", "unchecked")
-    assert "nothing to compare" in result.notes[0]
+    assert "nothing to compare" in result.notes[0] and not result.suspect_regions
     assert named(flowmark.verify(marked, original_frames=60, key=key)) == [("trim_end", 48, 48)]
 
 

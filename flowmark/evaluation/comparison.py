@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from flowmark.detection import detect_pictures
-from flowmark.evaluation import temporal
-from flowmark.evaluation.measure import Figures, Trial, measure
+from flowmark.evaluation import Figures, temporal
+from flowmark.evaluation.measure import measure
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, Frames, apply_all
+from flowmark.evaluation.trial import Trial
 from flowmark.format.carriers import GRID
 from flowmark.format.payload import WORD_BITS
 from flowmark.keys import Key
@@ -40,17 +41,17 @@ def compare(trial: Trial, champion: Model, candidate: Model, *, quick: bool = Fa
         {"distortion": distortion.name} | trial.read(frames, candidate, marker.word)
         for distortion, frames in apply_all(distortions, old_marks, trial.seed)
     ]
-    result["champion"]["order"], inherited_order = _read_order(trial, old_marks, champion, candidate)
+    result["champion"]["order"], inherited_order = read_order_of(trial, old_marks, champion, candidate)
     result["inherited"] = {"distortions": readings, "order": inherited_order}
 
     new_marks, _ = trial.marked(candidate)
-    (result["candidate"]["order"],) = _read_order(trial, new_marks, candidate)
+    (result["candidate"]["order"],) = read_order_of(trial, new_marks, candidate)
     other_key = replace(trial, seed=~trial.seed).key
     result["candidate"]["wrong_key"] = detect_pictures(map(Picture.from_frame, new_marks), candidate, other_key).found
     return result
 
 
-def _read_order(trial: Trial, marked: Frames, *readers: Model) -> list[list[Figures]]:
+def read_order_of(trial: Trial, marked: Frames, *readers: Model) -> list[list[Figures]]:
     """For each reader, how well it verifies `embed`'s default output: as it is, and with frames dropped and swapped."""
     if len(marked) < SHORTEST_CLIP:
         return [[] for _ in readers]

@@ -24,6 +24,7 @@ from flowmark.media.writing.encoders import ENCODERS, Encoding
 from flowmark.model.runtime import Model
 
 ISSUED_IDS = 1000
+SHORTEST_CLIP = 24
 WHOLE_FRAMES = 240
 """The most that is taken of a "whole" clip."""
 _SAMPLE = Path(flowmark.__file__).parent / "sample" / "big_buck_bunny.mp4"
@@ -67,7 +68,7 @@ class Release:
 @dataclass(frozen=True)
 class Copy:
     pictures: Callable[[], Iterator[Picture]]
-    """Decodes them afresh at each call."""
+    """From the first, at each call."""
     recipients: int = 1
     """It should be traced to this many of the release's IDs, from the first on."""
     innocent_from: int = 1
@@ -84,8 +85,6 @@ class Route:
     family: str
     make: Callable[[Release], Copy]
     is_read_blind: bool = True
-    is_whole: bool = False
-    """Whether it is of the whole clip, and not of the first frames."""
 
 
 def saved(frames: Stream, rate: Fraction | int, crf: float, **options: str) -> Video:
@@ -241,6 +240,7 @@ ROUTES = (
     Route("informed subtraction", "attacked", subtracted, is_read_blind=False),
     Route("marked again", "attacked", partial(marked_again, same_key=True), is_read_blind=False),
     Route("marked under another key", "attacked", partial(marked_again, same_key=False), is_read_blind=False),
-    Route("whole at 360p crf 38", "whole", whole_repost, is_read_blind=False, is_whole=True),
-    Route("average of 3", "whole", averaged, is_read_blind=False, is_whole=True),
+    Route("whole at 360p crf 38", "whole", whole_repost, is_read_blind=False),
+    Route("average of 3", "whole", averaged, is_read_blind=False),
 )
+QUICK_ROUTES = tuple(route for route in ROUTES if route.make in (inset, repost))

@@ -1,17 +1,22 @@
-"""One file through the protocol: marked by `embed`'s marker, read by `detect`'s scan, which is told nothing."""
+"""One file through the protocol, or through chosen families of it."""
 
-from functools import partial
+from collections.abc import Collection
+from copy import copy
+from functools import lru_cache, partial
 
-import av
 import numpy as np
 
 from flowmark.detection import detect_pictures
-from flowmark.evaluation import Figures, metrics, temporal
+from flowmark.evaluation import FAMILIES, Figures, metrics, temporal
+from flowmark.evaluation.copies import QUICK_ROUTES, ROUTES, SHORTEST_CLIP, Release
+from flowmark.evaluation.masks import mask_figures
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, STILLS, VIDEO, Frames, apply_all
-from flowmark.evaluation.trial import Trial
+from flowmark.evaluation.scoring import score_route
+from flowmark.evaluation.trial import PROTOCOL_FRAMES, Trial
+from flowmark.format.carriers import GRID
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still
-from flowmark.model.runtime import Model
+from flowmark.model.runtime import Decoded, Model
 from flowmark.schemes import scheme_of
 from flowmark.verification import verify_pictures
 
@@ -19,35 +24,38 @@ _CONFIRMED_AFTER = ("h264 crf 40", "combined crf 30")
 
 
 def measure(
-    trial: Trial,
-    model: Model,
-    *,
-    quick: bool = False,
-    strength: float = 1.0,
+    trial: Trial, model: Model, *, quick: bool = False, strength: float = 1.0, families: Collection[str] = FAMILIES
 ) -> Figures:
-    """A file's quality figures, and a row for each distortion."""
+    """A file's quality figures, and a row for each distortion, copy and edit in time."""
     still = is_still(trial.path)
     distortions = (QUICK_STILLS if quick else STILLS) if still else (QUICK_VIDEO if quick else VIDEO)
     original, (marked, marker) = trial.frames(), trial.marked(model, strength)
-    rows = [
+    result: Figures = {"kind": "stills" if still else "videos", "quality": {}, "copies": [], "temporal": []}
+    result["distortions"] = [
         {"distortion": distortion.name, "family": distortion.family}
         | trial.read(frames, model, marker.word, confirm=distortion.name in _CONFIRMED_AFTER)
-        for distortion, frames in apply_all(distortions, marked, trial.seed)
+        for distortion, frames in apply_all([d for d in distortions if d.family in families], marked, trial.seed)
     ]
-    quality = _quality(original, marked, still=still, quick=quick)
-    quality["mask_accuracy"] = mask_accuracy(trial, original[0], marked[0], model, marker.word)
-    false_alarm = detect_pictures(map(Picture.from_frame, original), model, trial.key).found
-    result = {"kind": "stills" if still else "videos", "quality": quality, "false_alarm": false_alarm}
-    edits = [] if quick or len(marked) < temporal.SHORTEST_CLIP else measure_temporal(trial, model, original, marked)
-    return result | {"distortions": rows, "temporal": edits}
+    if "clean" in families:
+        result["false_alarm"] = detect_pictures(map(Picture.from_frame, original), model, trial.key).found
+    if "quality" in families:
+        reader = scheme_of(model.config).reader(model, [trial.key])
+        masks = mask_figures(original, marked, reader, marker.word, trial.generator("evaluation masks"))
+        result["quality"] = quality(original, marked, still=still, quick=quick) | masks
+    if "temporal" in families and not quick and len(marked) >= temporal.SHORTEST_CLIP:
+        result["temporal"] = measure_temporal(trial, model, original, marked)
+    if len(marked) >= SHORTEST_CLIP:
+        release, routes = Release(trial, model, strength), QUICK_ROUTES if quick else ROUTES
+        result["copies"] = [score_route(route, release) for route in routes if route.family in families]
+    return result
 
 
 def measure_temporal(trial: Trial, model: Model, original: Frames, marked: Frames) -> list[Figures]:
-    rng = np.random.default_rng(list(trial.key.stream("evaluation edits", 8)))
-    return list(temporal.run_cases(original, marked, partial(verify_pictures, model=model, key=trial.key), rng))
+    verify = partial(verify_pictures, model=_remembering(model), key=trial.key)
+    return list(temporal.run_cases(original, marked, verify, trial.generator("evaluation edits")))
 
 
-def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> Figures:
+def quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> Figures:
     figures: Figures = {"psnr": metrics.psnr(original, marked), "ssim": metrics.ssim(original, marked)}
     if smooth := metrics.smooth_block_rms(original, marked):
         figures |= {"smooth_rms": smooth.rgb, "smooth_luma_rms": smooth.luma}
@@ -62,9 +70,16 @@ def _quality(original: Frames, marked: Frames, *, still: bool, quick: bool) -> F
     return figures
 
 
-def mask_accuracy(
-    trial: Trial, original: av.VideoFrame, marked: av.VideoFrame, model: Model, word: np.ndarray
-) -> float:
-    before, after = (Picture.from_frame(frame).grid()[None] for frame in (original, marked))
-    predicted = model.embed(before, scheme_of(model.config).message(trial.key, word)[None]).mask
-    return float(np.mean((model.decode(after).mask > 0.5) == (predicted > 0.5)))
+def _remembering(model: Model) -> Model:
+    """Most edits in time only rearrange the same frames, which the decoder need not see again."""
+
+    @lru_cache(2 * PROTOCOL_FRAMES)
+    def decode_one(grid: bytes) -> Decoded:
+        return model.decode(np.frombuffer(grid, np.float32).reshape(1, 3, GRID, GRID))
+
+    def decode(grids: np.ndarray) -> Decoded:
+        return Decoded(*map(np.concatenate, zip(*(decode_one(grid.tobytes()) for grid in grids), strict=True)))
+
+    twin = copy(model)
+    vars(twin)["decode"] = decode
+    return twin

@@ -8,24 +8,26 @@ from flowmark.evaluation import Figures
 from flowmark.evaluation.protocol import STILLS, VIDEO
 
 _WORST_OF = ("smooth_rms", "smooth_luma_rms", "bitrate_growth", "count_error")
-_TOTAL_OF = ("wrong_id", "foreign_indexed")
+_TOTAL_OF = ("wrong_id", "foreign_indexed", "files", "blind", "with_original")
 
 
 def summarise(files: Sequence[Figures]) -> Figures:
-    """Means over files, for videos and for stills. `worst_` figures are maxima; wrong answers are counts."""
+    """Means over files, for videos and for stills. `worst_` figures are maxima; wrong answers and copies are counts."""
     summary: Figures = {}
     for kind, protocol in (("videos", VIDEO), ("stills", STILLS)):
         if not (chosen := [file for file in files if file["kind"] == kind]):
             continue
         order = {distortion.name: position for position, distortion in enumerate(protocol)}
         rows = sorted((row for file in chosen for row in file["distortions"]), key=lambda r: order[r["distortion"]])
+        copies = [{"files": 1} | row for file in chosen for row in file.get("copies", ())]
         summary[kind] = {
             "files": len(chosen),
-            "false_alarms": sum(file["false_alarm"] for file in chosen),
-            "wrong_ids": sum(row["wrong_id"] for row in rows),
+            "false_alarms": sum(file.get("false_alarm", 0) for file in chosen),
+            "wrong_ids": sum(row["wrong_id"] for row in (*rows, *copies)),
             "quality": _combine(file["quality"] for file in chosen),
             "families": _grouped(({k: v for k, v in row.items() if k != "confirmed"} for row in rows), "family"),
             "distortions": _grouped(rows, "distortion"),
+            "copies": _grouped(copies, "copy"),
             "temporal": _grouped((row for file in chosen for row in file["temporal"]), "group"),
         }
     return summary
@@ -60,8 +62,9 @@ def as_markdown(summary: Figures) -> str:
     for kind, part in summary.items():
         counts = f"{part['files']} files, {part['wrong_ids']} wrong IDs, {part['false_alarms']} false alarms"
         sections.append(f"## {kind.capitalize()}: {counts}")
-        sections.append(_table("quality", {name: {"value": value} for name, value in part["quality"].items()}))
-        sections += [_table(name, part[name]) for name in ("families", "distortions", "temporal") if part[name]]
+        tables = {"quality": {name: {"value": value} for name, value in part["quality"].items()}}
+        tables |= {name: part[name] for name in ("families", "distortions", "copies", "temporal")}
+        sections += [_table(name, rows) for name, rows in tables.items() if rows]
     return "\n\n".join(sections)
 
 

@@ -39,6 +39,9 @@ class Trial:
     def id(self) -> str:
         return self.key.stream("evaluation id", 8).hex()
 
+    def generator(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(list(self.key.stream(purpose, 8)))
+
     def pictures(self, count: int = PROTOCOL_FRAMES) -> Iterator[Picture]:
         """The first ones, with their frames turned upright."""
         still = is_still(self.path)

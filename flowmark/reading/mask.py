@@ -9,7 +9,7 @@ _CELLS = 32
 _LEVELLING_SIDE = 31
 _DECOY_SHIFTS = ((17, 29), (37, 11), (7, 45))
 _SMOOTHING_CELLS = 1.1
-_LEAST_AGREEMENT = 1.0
+_LEAST_AGREEMENT = 0.75
 """That a marked cell is expected to give. Were it let fall to 0, unmarked cells would be as likely on as off."""
 _FAINTEST_SHARE = 0.7
 """Marked cells differ, with the picture and the gain. The mask looks for ones this faint beside the typical."""

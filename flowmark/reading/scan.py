@@ -258,10 +258,10 @@ class Scan:
         return block
 
     def _follow(self, block: _Block, reading: Reading) -> None:
-        """A mark that is lost within a shot may only have drifted."""
+        """A mark that is lost towards an end of its shot may only have drifted."""
         for start, end in runs(np.array([sample.shot for sample in block.samples])):
             places, samples = np.arange(start, end), block.samples[start:end]
-            if 1 < block.lost[places].sum() < len(places):
+            if block.lost[[start, end - 1]].any() and 1 < block.lost[places].sum() < len(places):
                 grids, times = grids_of(samples, reading.correction.box), np.array([each.number for each in samples])
                 followed = self.reader.follow(grids, self.reader.part(reading, places), times)
                 followed = followed and self._unbiased(followed)

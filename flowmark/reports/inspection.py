@@ -14,6 +14,7 @@ from flowmark.marking.marker import Marker, check_strength
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, sample_pictures
 from flowmark.model.runtime import Model, ModelSource, load_model
+from flowmark.reading.reader import Correction
 from flowmark.reports.contact_sheet import MAGNIFICATION, contact_sheet, residual_picture
 from flowmark.schemes import scheme_of
 from flowmark.storage.atomic import atomic_output
@@ -69,6 +70,6 @@ def _column(picture: Picture, marker: Marker, model: Model, key: Key) -> dict[st
         f"Masked residual\nx{MAGNIFICATION}": residual(embedded.output[0]),
         f"As written\nx{MAGNIFICATION}": residual_picture(after - before),
         "Predicted mask": 255 * embedded.mask[0, 0],
-        "Decoded mask": 255 * model.decode(after[None]).mask[0, 0],
+        "Decoded mask": 255 * scheme.reader(model, [key]).mask(after, Correction(), marker.word),
         "Dark mask": 255 * embedded.dark[0, 0],
     }

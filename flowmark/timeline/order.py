@@ -10,7 +10,9 @@ from flowmark.format.frame_index import IndexCode
 from flowmark.keys import Key
 from flowmark.media.picture import Picture
 from flowmark.model.runtime import Model
+from flowmark.reading.bare import BareRegion, BareRegions
 from flowmark.reading.identify import Identifier, Proof
+from flowmark.reading.reader import Correction
 from flowmark.reading.scan import Scan, Segment
 from flowmark.reading.search import Search
 from flowmark.reading.thresholds import SHOWN
@@ -39,14 +41,24 @@ class Order:
     """For each frame, whether it may be the decoder's guess. Frames may be lost just before the first of a row."""
     is_framed_whole: bool = False
     """An ID was found, and the mark lay over the whole picture throughout, as it was written."""
+    bare: Sequence[BareRegion] = ()
 
 
-def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage: Sequence[str] = ()) -> Order:
+def read_order(
+    pictures: Iterable[Picture], model: Model, search: Search, damage: Sequence[str] = (), *, find_bare: bool = False
+) -> Order:
     """One pass for both the ID and the index. `damage` is the list that `read_pictures` fills as it goes."""
     scheme = scheme_of(model.config)
     reader = scheme.reader(model, search.keys)
-    chip_reader = scheme.chip_reader(reader)
-    scan, flags = Scan(reader, Identifier(search), on_frame=chip_reader.add), []
+    chip_reader, identifier = scheme.chip_reader(reader), Identifier(search)
+    bare = BareRegions(reader, identifier)
+
+    def on_frame(grid: np.ndarray, correction: Correction) -> None:
+        chip_reader.add(grid, correction)
+        if find_bare:
+            bare.add(grid, correction)
+
+    scan, flags = Scan(reader, identifier, on_frame=on_frame), []
     for picture in pictures:
         flags.append(picture.damaged)
         scan.add(picture)
@@ -68,7 +80,10 @@ def read_order(pictures: Iterable[Picture], model: Model, search: Search, damage
             theirs = anchors_of(other)
             splices += [_splice(segment, own, theirs) for segment in spliced]
     splices.sort(key=lambda splice: splice.start)
-    return Order(detection, search.keys[proof.key], own, notes, splices, seconds, damaged, not scan.was_moved)
+    regions = [
+        replace(each, start_seconds=seconds[each.start], end_seconds=seconds[each.end]) for each in bare.finish()
+    ]
+    return Order(detection, search.keys[proof.key], own, notes, splices, seconds, damaged, not scan.was_moved, regions)
 
 
 def _splice(segment: Segment, own: Anchors, other: Anchors) -> Edit:

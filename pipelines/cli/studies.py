@@ -6,12 +6,12 @@ from pathlib import Path
 from flowmark.cli.common import Outcome, Subparsers, add_command
 from flowmark.cli.options import add_model_options, open_model
 from flowmark.errors import InputError
-from flowmark.evaluation.studies import STUDIES, USUAL_AUTOENCODER, Budget
+from flowmark.evaluation.studies import FOOTAGE_FRAMES, STUDIES, USUAL_AUTOENCODER, Budget
 from pipelines.cli.arguments import media_folder
 
 _BUDGET = {
     "files": "videos to measure on, or stills if there are none",
-    "frames": "frames of each video",
+    "frames": f"frames of each video; {FOOTAGE_FRAMES} for footage, unless given",
     "steps": "steps of each short training run",
     "samples": "samples to train on; a quarter as many are measured",
     "seeds": "runs of the unchanged recipe, to show the noise",
@@ -33,8 +33,8 @@ def add_commands(commands: Subparsers) -> None:
     study.add_argument("--plot", metavar="FILE.png", type=Path, help="also write the plot here")
     study.add_argument("--corpus", help="shards or media to train on (default: files of FOLDER that are not measured)")
     for name, meaning in _BUDGET.items():
-        option, help = f"--{name.replace('_', '-')}", f"{meaning} (default: %(default)s)"
-        study.add_argument(option, metavar="N", type=int, default=getattr(Budget, name), help=help)
+        option, help = f"--{name.replace('_', '-')}", f"{meaning} (default: {getattr(Budget, name)})"
+        study.add_argument(option, metavar="N", type=int, help=help)
     study.add_argument(
         "--seed", metavar="N", type=int, default=0, help="chooses the keys, IDs, edits and first weights"
     )
@@ -57,7 +57,8 @@ def _inspect(args: argparse.Namespace) -> Outcome:
 
 def _study(args: argparse.Namespace) -> Outcome:
     media, corpus = media_folder(args.media), media_folder(args.corpus) if args.corpus else None
-    budget = Budget(**{name: getattr(args, name) for name in _BUDGET})
+    given = {name: getattr(args, name) for name in _BUDGET if getattr(args, name) is not None}
+    budget = Budget(**({"frames": FOOTAGE_FRAMES} if args.name == "footage" else {}) | given)
     if args.plot and not (args.plot.suffix.lower() == ".png" and args.plot.parent.is_dir()):
         raise InputError(f"--plot is {args.plot}; it must end in .png and be in a folder that exists.")
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flowmark.errors import InputError
+from flowmark.evaluation import Figures
 from flowmark.evaluation.comparison import SHORTEST_CLIP, compare
 from flowmark.evaluation.gates import GATES, Check, run_checks
-from flowmark.evaluation.measure import Figures, Trial
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
+from flowmark.evaluation.trial import Trial
 from flowmark.storage.location import Location
 from pipelines.cluster import connect
 from pipelines.tracking import Experiment

@@ -5,10 +5,12 @@ import pytest
 
 import flowmark
 from flowmark.evaluation import temporal
-from flowmark.evaluation.measure import Trial, measure_temporal
+from flowmark.evaluation.measure import measure, measure_temporal
 from flowmark.evaluation.summary import as_markdown, flatten, summarise
+from flowmark.evaluation.trial import Trial
 from flowmark.timeline.edits import Edit
 from flowmark.verification import Verification
+from tests.footage import frames_of, write_video
 
 
 @pytest.mark.slow
@@ -45,9 +47,21 @@ def test_a_summary_gives_means_worst_cases_and_counts():
     flat = flatten(summary)
     assert flat["videos/families/geometric/bit_accuracy"] == 0.75
     assert (flat["videos/quality/worst_smooth_rms"], flat["videos/wrong_ids"]) == (0.6, 1)
+    copies = [{"copy": "inset", "blind": blind, "wrong_id": not blind} for blind in (True, True, False)]
+    counted = summarise([file(1.0, 0.2, False) | {"copies": [row]} for row in copies])["videos"]
+    assert (counted["copies"], counted["wrong_ids"]) == ({"inset": {"files": 3, "blind": 2, "wrong_id": 1}}, 1)
     assert "| flip        | 0.7500       | 1        |" in as_markdown(summary)
 
 
 def test_a_trials_key_follows_from_its_name_and_seed(tmp_path):
     assert Trial(tmp_path / "a.mp4").key == Trial(tmp_path / "x" / "a.mp4").key != Trial(tmp_path / "a.mp4", 1).key
     assert isinstance(Trial(tmp_path / "a.mp4").key, flowmark.Key)
+
+
+@pytest.mark.slow
+def test_the_mask_is_off_without_the_mark_and_follows_an_erased_half(source, model, tmp_path):
+    trial = Trial(write_video(tmp_path / "short.mp4", frames_of(source, 2)))
+    result = measure(trial, model, quick=True, families=["quality"])
+    assert result["quality"]["mask_iou"] > 0.75 > 0.05 > result["quality"]["mask_on_unmarked"]
+    assert result["distortions"] == result["copies"] == result["temporal"] == []
+    assert "mask iou" in as_markdown(summarise([result]))

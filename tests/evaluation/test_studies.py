@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import (
     Budget,
     ablation,
     attacks,
     efficiency,
+    footage,
     mask_ratio,
     message_length,
     occlusion,
@@ -18,6 +18,7 @@ from flowmark.evaluation.studies import (
 )
 from flowmark.evaluation.studies.study import Setup, over_files
 from flowmark.evaluation.summary import markdown_table
+from flowmark.evaluation.trial import Trial
 from flowmark.model.config import COMPACT
 from flowmark.training.clips import first_clips
 from tests.footage import frames_of, write_video
@@ -60,6 +61,14 @@ def test_a_partly_erased_mark_reads_and_a_wholly_erased_one_does_not(setup, monk
     assert rows["area"]["exact_id_rate"] == rows["fragments"]["exact_id_rate"] == 1
     assert rows["dropped pixels"]["exact_id_rate"] == 0
     assert rows["dropped pixels"]["bit_accuracy"] < 0.7
+    assert rows["area"]["mask_iou"] > 0.8
+
+
+@pytest.mark.slow
+def test_a_fine_repost_is_traced_from_its_opening_and_a_wrecked_one_never(setup, monkeypatch):
+    monkeypatch.setattr(footage, "CRFS", (10, 51))
+    rows = footage.run(replace(setup, trials=setup.trials[:1], budget=Budget(frames=8))).rows
+    assert [(row["files_traced"], row.get("median_seconds")) for row in rows] == [(1, 7 / 25), (0, None)] * 2
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
-"""The paper's remaining experiments. Each is a module whose `run` takes a `Setup` and gives a `StudyResult`."""
+"""Experiments, mostly the paper's. Each is a module whose `run` takes a `Setup` and gives a `StudyResult`."""
 
 from dataclasses import dataclass, fields
 
 from flowmark.errors import InputError
 
 TRAINING_STUDIES = ("ablation", "message-length", "mask-ratio")
-STUDIES = ("strength", "occlusion", "efficiency", "secrets", *TRAINING_STUDIES, "attacks")
+STUDIES = ("strength", "occlusion", "efficiency", "secrets", *TRAINING_STUDIES, "attacks", "footage")
+FOOTAGE_FRAMES = 240
+"""The footage study's default, since it counts seconds."""
 USUAL_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
 

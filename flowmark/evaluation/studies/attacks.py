@@ -10,13 +10,13 @@ import torch
 
 from flowmark.errors import InputError
 from flowmark.evaluation import metrics
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.protocol import Frames
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.averaging import InformedAttacker, grids_of, mean_detail
 from flowmark.evaluation.studies.short_runs import ShortRuns, shortened
 from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
 from flowmark.evaluation.temporal import combined
+from flowmark.evaluation.trial import Trial
 from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still
 from flowmark.media.round_trip import round_trip

@@ -4,12 +4,17 @@ from collections.abc import Iterator
 from itertools import pairwise, product
 
 import av
+import cv2
 import numpy as np
 
-from flowmark.evaluation.measure import Trial, mask_accuracy
+from flowmark.evaluation.masks import iou, is_on
 from flowmark.evaluation.studies import plots
+from flowmark.evaluation.studies.averaging import grids_of
 from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
+from flowmark.evaluation.trial import Trial
+from flowmark.format.carriers import GRID
 from flowmark.media.picture import Picture
+from flowmark.schemes import scheme_of
 
 AREAS = (0.1, 0.2, 0.3, 0.4)
 FRAGMENTS = (1, 2, 3, 4, 5)
@@ -22,7 +27,7 @@ def run(setup: Setup) -> StudyResult:
     rows.sort(key=lambda row: _SWEEPS.index(row["erased"]))
     figure, panels = plots.panels(len(_SWEEPS), share_y=True)
     for panel, sweep in zip(panels, _SWEEPS, strict=True):
-        plots.lines(panel, [row for row in rows if row["erased"] == sweep], "amount", "bit_accuracy", "mask_accuracy")
+        plots.lines(panel, [row for row in rows if row["erased"] == sweep], "amount", "bit_accuracy", "mask_iou")
         panel.set_xlabel(sweep)
     return StudyResult(rows, plots.drawn(figure))
 
@@ -39,20 +44,23 @@ def rectangles(shape: tuple[int, ...], area: float, count: int, rng: np.random.G
 
 
 def _measure(trial: Trial, setup: Setup) -> Iterator[Figures]:
-    model, rng = setup.model, np.random.default_rng(list(trial.key.stream("occlusion", 8)))
+    model, rng = setup.model, trial.generator("occlusion")
     original = [Picture.from_frame(frame) for frame in trial.frames(setup.budget.frames)]
     marked, marker = trial.marked(model, count=setup.budget.frames)
+    reader = scheme_of(model.config).reader(model, [trial.key])
     pairs = [(picture.rgb(), Picture.from_frame(frame).rgb()) for picture, frame in zip(original, marked, strict=True)]
 
     def read(erased: np.ndarray) -> Figures:
         samples = np.repeat(erased[..., None], 3, 2).astype(np.uint8)
         # Exact in bytes, which wrap, and many times quicker than np.where on scattered pixels.
         frames = [av.VideoFrame.from_ndarray(after + samples * (before - after)) for before, after in pairs]
-        figures = trial.read(frames, model, marker.word)
+        figures, mask = trial.read(frames, model, marker.word), is_on(grids_of(frames[:1])[0], reader, marker.word)
+        # Scattered pixels leave a fainter mark everywhere.
+        kept = cv2.resize(erased.astype(np.float32), (GRID, GRID), interpolation=cv2.INTER_AREA) < 1 - 1e-3
         return {
             "bit_accuracy": figures["bit_accuracy"],
             "exact_id_rate": float(figures["exact_id"]),
-            "mask_accuracy": mask_accuracy(trial, original[0].frame, frames[0], model, marker.word),
+            "mask_iou": iou(mask, kept),
         }
 
     shape = pairs[0][0].shape[:2]

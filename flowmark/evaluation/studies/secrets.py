@@ -6,8 +6,8 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
+from flowmark.evaluation.trial import Trial
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture, grid_to_rgb
 from flowmark.media.reader import is_still

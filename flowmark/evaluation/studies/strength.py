@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from flowmark.evaluation import metrics
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.protocol import QUICK_STILLS, QUICK_VIDEO, apply_all
 from flowmark.evaluation.studies import plots
 from flowmark.evaluation.studies.study import Figures, Setup, StudyResult, over_files, progress
+from flowmark.evaluation.trial import Trial
 from flowmark.media.reader import is_still
 
 STRENGTHS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5)

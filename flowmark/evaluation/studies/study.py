@@ -10,8 +10,8 @@ import numpy as np
 from tqdm import tqdm
 
 from flowmark.evaluation import Figures
-from flowmark.evaluation.measure import Trial
 from flowmark.evaluation.studies import Budget
+from flowmark.evaluation.trial import Trial
 from flowmark.model.runtime import Model
 
 T = TypeVar("T")

@@ -10,7 +10,6 @@ import flowmark
 from flowmark import Encoding, FlowMarkError, InputError, Signer
 from flowmark.ledger import open_ledgers
 from flowmark.media.reader import read_pictures
-from flowmark.signing import kept_credentials
 from flowmark.storage.files import sha256_of
 from pipelines.cli import main
 from tests.certificates import issue, validated
@@ -86,7 +85,7 @@ def test_a_stripped_copy_leads_back_to_its_manifest(clip, certificates, key, mod
 
     stripped = write_video(tmp_path / "stripped.mkv", frames_of(signed), crf="18")
     detection = flowmark.detect(stripped, model=model, ledger=ledger)
-    (found,) = kept_credentials(open_ledgers(ledger).locations, detection.originals)
+    (found,) = detection.credentials
     assert found.manifest["label"] == validated(signed.read_bytes(), certificates)["active_manifest"]
     assert assertions(found.manifest)["c2pa.soft-binding"]["blocks"][0]["value"] == ID
 
@@ -95,7 +94,8 @@ def test_a_stripped_copy_leads_back_to_its_manifest(clip, certificates, key, mod
     assert b"Annabel" not in signed.read_bytes() and b"master" not in signed.read_bytes()
 
     next(ledger.rglob("*.c2pa")).write_bytes(b"garbled")
-    assert kept_credentials(open_ledgers(ledger).locations, detection.originals) == ()
+    again = flowmark.detect(stripped, model=model, ledger=ledger)
+    assert (again.id, again.credentials) == (ID, ())
 
 
 def test_another_signers_manifest_becomes_the_parent(shared, signer, certificates, tmp_path):
@@ -124,6 +124,13 @@ def test_a_still_is_signed_and_keeps_its_picture(suffix, signer, certificates, t
     assert validated(signed.read_bytes(), certificates)["validation_state"] == "Trusted"
     (before,), (after,) = read_pictures(unsigned), read_pictures(signed)
     assert (before.rgb() == after.rgb()).all()
+
+
+def test_a_source_with_a_phones_trailer_can_be_a_parent(signer, certificates, tmp_path):
+    unsigned, source = write_clip(tmp_path / "unsigned.mp4"), tmp_path / "source.mp4"
+    source.write_bytes(unsigned.read_bytes() + b"after the last box")
+    signed = sign(signer, source, unsigned, tmp_path / "signed.mp4")
+    assert validated(signed.read_bytes(), certificates)["validation_state"] == "Trusted"
 
 
 def test_a_container_without_a_place_for_it_is_refused_before_the_work(clip, signer, key, tmp_path):

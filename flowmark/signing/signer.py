@@ -30,6 +30,7 @@ _MEDIA_TYPES = {
     }.items()
     for suffix in suffixes.split()
 }
+_OPAQUE = "application/octet-stream"
 _ALGORITHMS_BY_CURVE = {"secp256r1": "es256", "secp384r1": "es384", "secp521r1": "es512"}
 _MOST_PEM_BYTES = 1 << 20
 
@@ -91,14 +92,11 @@ class Signer:
 
         All three must be seekable, and `signed` readable too.
         """
-        from flowmark.media.containers.naming import own_suffix
-
         check_signable(suffix)
-        source_type = _MEDIA_TYPES.get(own_suffix(source) or "", "application/octet-stream")
         # In the library's callbacks Ctrl-C would pass for the end of the file, so they are kept off the main thread.
         thread = ThreadPoolExecutor(1, "flowmark-signer")
         try:
-            arguments = (source, source_type, unsigned, signed, _MEDIA_TYPES[suffix.lower()], video_id)
+            arguments = (source, _type_to_read(source), unsigned, signed, _MEDIA_TYPES[suffix.lower()], video_id)
             return thread.submit(self._sign, *arguments).result()
         finally:
             thread.shutdown(wait=False)
@@ -133,6 +131,16 @@ class Signer:
                 f"C2PA does not accept this certificate ({error.__cause__}). It must be in date, not self-signed, and "
                 "meant for digital signatures, with an extended key usage such as email protection."
             ) from None
+
+
+def _type_to_read(source: BinaryIO) -> str:
+    """A movie without credentials is not parsed, since the library refuses the trailer that some phones add."""
+    from flowmark.media.containers import boxes
+    from flowmark.media.containers.naming import own_suffix
+
+    media_type = _MEDIA_TYPES.get(own_suffix(source) or "", _OPAQUE)
+    is_movie = media_type in ("video/mp4", "video/quicktime")
+    return _OPAQUE if is_movie and boxes.C2PA_NAME not in boxes.parts(source) else media_type
 
 
 def _manifest_definition(video_id: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pytest
 import flowmark
 from flowmark import InputError
 from flowmark.media.inputs import as_file
+from tests.footage import frames_of, write_video
 from tests.media.clips import SHORT_GOPS, copied_packets, frames_in, write_clip
 
 FRAGMENTED = {"hls_segment_type": "fmp4"}
@@ -76,6 +77,16 @@ def test_a_playlist_gives_every_picture_and_the_sound(layout, clip, tmp_path):
         lead = sound[-1][1] - frames_in(joined)[0].time
         assert lead == pytest.approx(original[-1][1], abs=0.025)
     assert not joined.exists()
+
+
+@pytest.mark.slow
+def test_a_packaged_copy_is_detected_and_verified(sample_clip, key, model, tmp_path):
+    source = write_video(tmp_path / "source.mp4", frames_of(sample_clip, 30, (480, 270)))
+    encoding = flowmark.Encoding(preset="veryfast", keyframe_seconds=0.4)
+    marked = flowmark.embed(source, tmp_path / "marked.mp4", encoding=encoding, key=key, model=model)
+    playlist = package(tmp_path / "marked.mp4", tmp_path / "download", "timeline")
+    assert flowmark.detect(playlist, key=key, model=model).id == marked.id
+    assert flowmark.verify(playlist, key=key, model=model).verdict == "intact"
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ _SOUND_HEADERS = {b"\0\1": 44, b"\0\2": 64}  # By QuickTime's version. Otherwise
 
 _PARENTS = frozenset(b"moov trak mdia minf stbl tref udta meta ilst".split())
 C2PA_UUID = bytes.fromhex("d8fec3d61b0e483c92975828877ec481")
-_UUIDS = {_XMP_UUID: "XMP", C2PA_UUID: "C2PA content credentials"}
+C2PA_NAME = "C2PA content credentials"
+_UUIDS = {_XMP_UUID: "XMP", C2PA_UUID: C2PA_NAME}
 _HEADERS_AND_INDEXES = (
     "ftyp styp mdat free skip wide pdin moof mfra sidx ssix mvex iods mvhd tkhd edts mdhd hdlr vmhd smhd nmhd sthd "
     "gmhd dinf stts ctts cslg stss stps sdtp stsc stsz stz2 stco co64 sgpd sbgp keys tapt tgas load "

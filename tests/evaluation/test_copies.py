@@ -16,7 +16,7 @@ from tests.footage import frames_of, write_video
 BY_NAME = {route.name: route for route in ROUTES}
 SIZES = {"blurred surround": (720, 1280), "screen recording": (1600, 900), "screenshot": (854, 480)}
 SIZES |= dict.fromkeys(("slow zoom", "inset", "filmed screen"), (1280, 720))
-SIZES |= dict.fromkeys(("360p crf 32", "whole at 360p crf 38"), (640, 360)) | {"regraded 360p crf 30": (644, 360)}
+SIZES |= dict.fromkeys(("360p crf 32", "whole at 360p crf 38"), (640, 360)) | {"regraded 360p crf 30": (638, 360)}
 
 
 @pytest.fixture(scope="module")

@@ -1,21 +1,28 @@
-"""All that a worker does with a file's contents. It runs in the worker's child process, on local paths."""
+"""All that a worker does with a file's contents. It runs in the worker's child process."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import cv2
 
 from flowmark.detection import Detection, detect
-from flowmark.embedding import Embedded, embed
-from flowmark.errors import InputError
+from flowmark.embedding import Embedded, embed, never_readable
+from flowmark.errors import InputError, UnreadableMarkError
 from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
+from flowmark.masters import JoinedCopy, Master, PartedCopy, PartMarker, Survey, open_large
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.containers.naming import own_suffix
 from flowmark.media.errors import NotMediaError, NoVideoTrackError
+from flowmark.media.parts.cutting import Part, expected_parts
 from flowmark.media.reader import header_frame_count, video_tracks
+from flowmark.media.reading.source import Source
 from flowmark.media.stills.writing import STILL_SUFFIXES
 from flowmark.media.writing.encoders import Encoding
+from flowmark.signing import Signer, check_signable
+from flowmark.storage.location import Location
 from pipelines.archive.request import mirrored_name, suffix_of
 from pipelines.isolation import Report, ReportingModel
 
@@ -26,12 +33,50 @@ _OTHER_MEDIA = re.compile(
 )
 
 
-class Child:
+def _format(source: Path | BinaryIO, suffix: str) -> str:
+    """If the output's `suffix` does not choose one, the source's own is kept."""
+    chosen = suffix if suffix in CONTAINERS | STILL_SUFFIXES else own_suffix(source)
+    if chosen is None:
+        raise InputError("Its format cannot be written; in a manifest, give it an output ending in .mkv or .png")
+    return chosen
+
+
+class Headers:
+    """What needs no model and no key."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def expected_parts(self, source: Location, suffix: str, encoding: Encoding, part_seconds: float) -> int:
+        try:
+            with open_large(source, self._report) as file:
+                return expected_parts(Source.of(file), _format(file.open(), suffix), encoding, part_seconds)
+        except InputError:  # The single pass says what the file is, and what is wrong with it.
+            return 1
+
+    def sha256(self, location: Location) -> str:
+        with open_large(location, self._report) as file:
+            return file.sha256()
+
+    def survey(self, master: Master, suffix: str, encoding: Encoding, part_seconds: float, signed: bool) -> Survey:
+        with open_large(master.location, self._report) as file:
+            suffix = _format(file.open(), suffix)
+        if signed:
+            check_signable(suffix)
+        return master.survey(suffix, encoding, part_seconds, self._report)
+
+    def never_readable(self, source: Location, output_name: str) -> UnreadableMarkError:
+        with open_large(source, self._report) as file:
+            return never_readable(file, output_name)
+
+
+class Child(Headers):
     def __init__(
         self, report: Report, model_folder: Path, device: str, keys: list[Key], known: tuple[KnownIds, ...]
     ) -> None:
         cv2.setNumThreads(1)
-        self._report, self._keys, self._known = report, keys, known
+        super().__init__(report)
+        self._keys, self._known = keys, known
         self._frames, self._expected_frames = 0, 0
         self._model = ReportingModel(model_folder, device, self._show_progress)
 
@@ -50,13 +95,16 @@ class Child:
         return True
 
     def embed(
-        self, source: Path, folder: Path, suffix: str, video_id: str, strength: float, encoding: Encoding
+        self,
+        source: Path,
+        folder: Path,
+        suffix: str,
+        video_id: str,
+        strength: float,
+        encoding: Encoding,
+        signer: Signer | None,
     ) -> tuple[Path, Embedded]:
-        """If the output's `suffix` does not choose a format, the source's own is kept."""
-        chosen = suffix if suffix in CONTAINERS | STILL_SUFFIXES else own_suffix(source)
-        if chosen is None:
-            raise InputError("Its format cannot be written; in a manifest, give it an output ending in .mkv or .png")
-        written = folder / f"marked{chosen}"
+        written = folder / f"marked{_format(source, suffix)}"
         self._frames, self._expected_frames = 0, header_frame_count(source) or 0
         return written, embed(
             source,
@@ -68,11 +116,24 @@ class Child:
             key=self._keys[0],
             ledger=False,
             model=self._model,
+            signer=signer,
             on_frame=self._count_frame,
         )
 
+    def mark_part(self, survey: Survey, part: Part, copies: Sequence[PartedCopy], scratch: Path) -> int:
+        """Returns how many frames that took, which is none if the part was kept."""
+        self._part_marker(survey, part.frames * len(copies)).mark(part, copies, scratch)
+        return self._frames
+
+    def join(self, survey: Survey, copy: PartedCopy, draft: Location, signer: Signer | None) -> JoinedCopy:
+        return self._part_marker(survey, 0).join(copy, draft, signer)
+
     def detect(self, path: Path, scan_all: bool) -> Detection:
         return detect(path, known=self._known, scan_all=scan_all, key=self._keys, ledger=False, model=self._model)
+
+    def _part_marker(self, survey: Survey, expected_frames: int) -> PartMarker:
+        self._frames, self._expected_frames = 0, expected_frames
+        return PartMarker(survey, self._model, self._keys[0], self._count_frame, self._show_progress)
 
     def _count_frame(self) -> None:
         self._frames += 1

@@ -18,7 +18,7 @@ from flowmark.storage.files import in_ledger, same_file
 from flowmark.storage.listing import state_of
 from flowmark.storage.location import Location
 from pipelines.archive.dispatcher import RunProgress, StoppedError
-from pipelines.archive.marking import MarkingWork
+from pipelines.archive.parts import PartedWork
 from pipelines.archive.plan import plan
 from pipelines.archive.pool import Pool
 from pipelines.archive.records import (
@@ -117,7 +117,9 @@ def archive(
         with claimed(destination, ledger, marking.key) if worklist.waiting_totals()[0] else nullcontext():
             record_failures(worklist, ledger)
             try:
-                pool.run(worklist, _work(destination, ledger, marking), marking.model.folder, follow)
+                work = _work(destination, ledger, marking)
+                pool.run(worklist, work, marking.model.folder, follow)
+                work.remove_empty_parts_folder()
                 (ledger.merge if ledger.location == own.location else ledger.tidy)()
             finally:
                 copy_to_default(ledger, destination)
@@ -142,8 +144,8 @@ def _create(destination: Location, ledger: Ledger) -> None:
         raise InputError(f"Cannot write to {error.filename or destination}: {error.strerror}.") from error
 
 
-def _work(destination: Location, ledger: Ledger, marking: Marking) -> MarkingWork:
-    return MarkingWork(
+def _work(destination: Location, ledger: Ledger, marking: Marking) -> PartedWork:
+    return PartedWork(
         keys=[marking.key],
         destination=destination,
         ledger=ledger,

@@ -5,9 +5,9 @@ import random
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -16,6 +16,7 @@ from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
 from flowmark.ledger.rows import storable
 from flowmark.media.scheduling import THREADS_VARIABLE
+from flowmark.storage.files import errors_naming
 from flowmark.storage.listing import concerns_one_file, state_of, walk
 from flowmark.storage.location import Location
 from flowmark.storage.scratch import scratch_folder
@@ -25,6 +26,8 @@ from pipelines.archive.worklist import ListedFile, Worklist, WorkResult
 from pipelines.isolation import BugError, Isolated, Report
 
 DISK_VARIABLE = "FLOWMARK_DISK_BYTES"
+MOST_SHARING = 8
+"""So many copies of one source are begun together. More would make each task long, and the tasks few."""
 _RESERVED = "flowmark-reserved-bytes-"
 _SPARE_BYTES = 100_000_000
 _MAX_PAUSE_SECONDS = 4
@@ -40,6 +43,52 @@ class LocalSource:
     path: Path
     version: str
     scratch: Path
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """What a worker takes at a time. Its files have one source."""
+
+    files: tuple[ListedFile, ...]
+    share: ClassVar[float] = 0
+    """Of all the work on each of them."""
+    fans_out: ClassVar[bool] = False
+    """Whether several tasks may follow, so that an idle worker should wait for them."""
+
+    @abstractmethod
+    def run(self, worker: "Worker") -> "Outcome": ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A result or a new task for a file drops any other tasks that it had."""
+
+    results: Mapping[int, WorkResult] = field(default_factory=dict)
+    """By the files' numbers."""
+    then: tuple[Task, ...] = ()
+    after: tuple[Task, ...] = ()
+    """Once all of `then` are done."""
+    frames: int = 0
+
+
+class Beginning(Task):
+    fans_out = True
+
+    def run(self, worker: "Worker") -> Outcome:
+        return worker.work.begin(worker, self.files)
+
+
+class WholeFile(Task):
+    share = 1
+
+    def run(self, worker: "Worker") -> Outcome:
+        (file,) = self.files
+        result = worker.process(file)
+        return Outcome({file.number: result}, frames=result.details.get("frames", 0))
+
+
+def each_whole(files: tuple[ListedFile, ...]) -> Outcome:
+    return Outcome(then=tuple(WholeFile((file,)) for file in files))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +108,10 @@ class Work(ABC):
         """How many workers the waiting files could keep busy. There are no more than `most`."""
         return worklist.waiting_totals()[0]
 
+    def begin(self, worker: "Worker", files: tuple[ListedFile, ...]) -> Outcome:
+        """The tasks for these files."""
+        return each_whole(files)
+
     @abstractmethod
     def handle(self, worker: "Worker", file: ListedFile, source: LocalSource) -> WorkResult: ...
 
@@ -75,23 +128,51 @@ class Worker:
     patience_seconds: float
     report: Report
 
-    def process(self, file: ListedFile, refusal: str | None = None) -> WorkResult:
-        """With a `refusal`, the file fails for that reason, unopened."""
-        result = WorkResult("failed", refusal) if refusal else self.patiently(lambda: self._attempt(file))
-        if result.error:
-            self.patiently(lambda: self.work.record(file, result), any_error=True)
+    def process(self, file: ListedFile) -> WorkResult:
+        """Work on a local copy of the whole file."""
+        result = self.judged(file.source, lambda: self._handle(file))
+        self.record(file, result)
         return result
 
+    def record(self, file: ListedFile, result: WorkResult) -> None:
+        if result.error:
+            self.patiently(lambda: self.work.record(file, result), any_error=True)
+
     def ask_child(self, method: str, *arguments: object) -> Any:
-        """Waiting would not help a file that is too much for the disk or the memory."""
+        """For work on local files. Waiting would not help one that is too much for the disk."""
         try:
-            return self.child.call(method, *arguments)
+            return self.call_child(method, *arguments)
         except FlowMarkError:
             raise
         except OSError as error:
             raise FlowMarkError(str(error)) from error
+
+    def call_child(self, method: str, *arguments: object) -> Any:
+        try:
+            return self.child.call(method, *arguments)
+        except FlowMarkError:
+            raise
         except MemoryError as error:
             raise FlowMarkError("There is not enough memory for it; a higher --threads runs fewer at once") from error
+
+    def judged(self, source: Location, step: Callable[[], Done]) -> Done | WorkResult:
+        """What `step` returns once storage allows, or the failure that is the file's own."""
+
+        def attempt() -> Done | WorkResult:
+            try:
+                return step()
+            except BugError as error:
+                return WorkResult("failed", storable(str(error)), {"traceback": "".join(error.__notes__)})
+            except FlowMarkError as error:
+                reason = str(error)
+            except OSError as error:
+                if not concerns_one_file(error):
+                    raise
+                reason = f"{error.filename2 or error.filename or source}: {error.strerror}"
+            _check_store(self.root or source.parent)
+            return WorkResult("failed", storable(reason))
+
+        return self.patiently(attempt)
 
     def patiently(self, step: Callable[[], Done], *, any_error: bool = False) -> Done:
         """Repeat `step` while a store is down or full."""
@@ -109,25 +190,11 @@ class Worker:
             self.report(0, 0)  # Raises if the run has been called off.
             pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
-    def _attempt(self, file: ListedFile) -> WorkResult:
-        try:
-            with self._fetched(file.source) as source:
-                try:
-                    if self.root and not self.ask_child("is_media", source.path, file.source.name):
-                        return WorkResult("ignored", "not a video or still")
-                    return self.work.handle(self, file, source)
-                except BugError as error:
-                    return WorkResult("failed", storable(str(error)), {"traceback": "".join(error.__notes__)})
-                except FlowMarkError as error:
-                    reason = str(error).replace(str(source.path), file.source.uri)
-        except FlowMarkError as error:
-            reason = str(error)
-        except OSError as error:
-            if not concerns_one_file(error):
-                raise
-            reason = f"{error.filename2 or error.filename or file.source}: {error.strerror}"
-        _check_store(self.root or file.source.parent)
-        return WorkResult("failed", storable(reason))
+    def _handle(self, file: ListedFile) -> WorkResult:
+        with self._fetched(file.source) as source, errors_naming(file.source, instead_of=source.path):
+            if self.root and not self.ask_child("is_media", source.path, file.source.name):
+                return WorkResult("ignored", "not a video or still")
+            return self.work.handle(self, file, source)
 
     @contextmanager
     def _fetched(self, source: Location) -> Iterator[LocalSource]:
@@ -135,7 +202,7 @@ class Worker:
         if state.version is None:
             raise FlowMarkError(f"{source} {state.problem}")
         download = 0 if source.is_local else state.size
-        with self._scratch(download + state.size * self.work.written_per_source_byte) as scratch:
+        with self.scratch(download + state.size * self.work.written_per_source_byte) as scratch:
             free = shutil.disk_usage(scratch).free
             if free < _SPARE_BYTES:
                 raise OSError(f"The disk of {scratch.parent} is full; TMPDIR can name another")
@@ -146,7 +213,7 @@ class Worker:
             yield LocalSource(path, state.version, scratch)
 
     @contextmanager
-    def _scratch(self, needed_bytes: int) -> Iterator[Path]:
+    def scratch(self, needed_bytes: int) -> Iterator[Path]:
         """A folder, once the other workers of this pod leave room for it.
 
         A pod sees its node's free space, but is evicted beyond its own limit. So each worker states its need in a

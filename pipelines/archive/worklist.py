@@ -130,8 +130,8 @@ class Worklist:
         return self.execute("SELECT count(*), ifnull(sum(size), 0) FROM files WHERE status IS NULL").fetchone()
 
     def waiting(self) -> Generator[ListedFile, None, None]:
-        """The largest first, so that no long file is left to run alone at the end."""
-        return (file for file, _ in self._select("status IS NULL ORDER BY size DESC"))
+        """The largest first, so that no long file is left to run alone at the end. A source's come together."""
+        return (file for file, _ in self._select("status IS NULL ORDER BY size DESC, source"))
 
     def finish(self, number: int, result: WorkResult) -> None:
         self.execute(

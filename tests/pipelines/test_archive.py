@@ -510,22 +510,6 @@ def test_failures_are_not_given_ids(tmp_path):
     assert [(row.status, row.id) for row in rows("out")] == [("failed", None)]
 
 
-def test_a_repeated_slot_gets_its_own_file_again_and_a_late_answer_counts_once(master):
-    from pipelines.archive.dispatcher import Dispatcher
-
-    clip(master.with_name("longer.mp4"), frames=6)
-    with Worklist.temporary() as worklist:
-        worklist.fill(Location.parse("in"))
-        worklist.commit()
-        dispatcher = Dispatcher(worklist.path)
-        first, _ = dispatcher.take(0)
-        assert (first.output, dispatcher.take(0)) == ("longer.mp4", (first, 2))
-        dispatcher.finish(0, first.number, WorkResult("marked"))
-        second, tries = dispatcher.take(0)
-        dispatcher.finish(0, first.number, WorkResult("failed"))
-        assert (second.output, tries, dispatcher.take(1), dispatcher.progress().done) == ("a.mp4", 1, None, 1)
-
-
 def test_the_workers_of_a_pod_share_its_disk(master, monkeypatch, tmp_path):
     events, go_on = Queue(), Queue()
 

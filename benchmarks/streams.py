@@ -32,7 +32,7 @@ def marker(preset: str, folder: Path) -> subprocess.Popen[bytes]:
 def feed(source: Path, suffix: str, child: subprocess.Popen[bytes], *, live: bool) -> tuple[list[float], list[float]]:
     """When each frame was due to be sent, and the child's peak megabytes by then."""
     assert child.stdin
-    kind, started, due, megabytes = STREAMS[suffix], time.monotonic(), [], []
+    kind, started, due, megabytes = STREAMS[suffix], time.monotonic(), list[float](), []
     with (
         child.stdin,
         av.open(source) as old,

@@ -89,7 +89,7 @@ def _late_tracks(container: InputContainer) -> int:
     level = av.logging.get_level()
     av.logging.set_level(av.logging.INFO)  # The summary is a log.
     try:
-        summary = container.dumps_format()
+        summary = container.dumps_format()  # type: ignore[attr-defined]
     finally:
         av.logging.set_level(level)
     return len(set(re.findall(r"(?m)^\s*Stream #0:(\d+)", summary))) - len(container.streams)

@@ -13,29 +13,13 @@ from flowmark import Encoding, InputError
 from flowmark.errors import DamagedMediaError, UnreadableMarkError
 from flowmark.ledger import open_ledgers
 from flowmark.media import pipes
-from flowmark.media.containers.kinds import STREAMS
-from flowmark.media.writing.transcode import rewrite_video
 from tests.footage import frames_of, write_video
-from tests.media.clips import SHORT_GOPS, add_subtitles, copied_packets, frames_in, times_in, write_clip
+from tests.media.clips import SHORT_GOPS, Pipe, add_subtitles, copied_packets, frames_in, stream, times_in, write_clip
 from tests.test_commands import FLOWMARK
 
 ID = "00112233aabbccdd"
 FAST = Encoding(preset="veryfast")
 FRAGMENTS = {"movflags": "frag_keyframe+empty_moov"}
-
-
-class Pipe(io.RawIOBase):
-    """It cannot seek, and gives a little at a time."""
-
-    def __init__(self, data, then=None):
-        self.taken, self._data, self._then = 0, data, then
-
-    def read(self, size):
-        piece = self._data[self.taken : self.taken + min(size, 997)]
-        if not piece and self._then:
-            raise self._then
-        self.taken += len(piece)
-        return piece
 
 
 @pytest.fixture(scope="module")
@@ -53,15 +37,6 @@ def embed(key, model):
     return lambda *files, **options: flowmark.embed(
         *files, **{"id": ID, "encoding": FAST} | options, key=key, model=model
     )
-
-
-def stream(source, destination, change=lambda picture: None, watch=None, **encoding):
-    """The transcoder alone, from a pipe to a pipe."""
-    pipe = source if isinstance(source, Pipe) else Pipe(source.read_bytes())
-    with pipes.piped_source(pipe, "the input") as piped, destination.open("wb") as file:
-        outlet = pipes.Outlet(file, destination.with_name(f"opening of {destination.name}"), lambda: None)
-        kind = STREAMS[destination.suffix]
-        return rewrite_video(piped, outlet, "the stream", kind, lambda: change, Encoding(**encoding), watch=watch)
 
 
 def streamable(path, **options):

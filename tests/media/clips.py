@@ -8,8 +8,11 @@ import av
 import cv2
 import numpy as np
 
+from flowmark.media import pipes
+from flowmark.media.containers.kinds import STREAMS
 from flowmark.media.reader import read_pictures
 from flowmark.media.rewrite import Encoding, rewrite
+from flowmark.media.writing.transcode import rewrite_video
 
 RATE = 25
 SHORT_GOPS = {"g": "10", "sc_threshold": "0"}
@@ -164,3 +167,26 @@ def mark(source, destination, pattern, **encoding):
     """Rewrite with `pattern` added, and return the result with the gains read from the first picture."""
     result = rewrite(source, destination, lambda: lambda picture: picture.add(pattern), Encoding(**encoding))
     return result, gains(next(read_pictures(destination)).grid() - next(read_pictures(source)).grid(), pattern)
+
+
+class Pipe(io.RawIOBase):
+    """It cannot seek, and gives a little at a time."""
+
+    def __init__(self, data, then=None):
+        self.taken, self._data, self._then = 0, data, then
+
+    def read(self, size):
+        piece = self._data[self.taken : self.taken + min(size, 997)]
+        if not piece and self._then:
+            raise self._then
+        self.taken += len(piece)
+        return piece
+
+
+def stream(source, destination, change=lambda picture: None, watch=None, **encoding):
+    """The transcoder alone, from a pipe to a pipe."""
+    pipe = source if isinstance(source, Pipe) else Pipe(source.read_bytes())
+    with pipes.piped_source(pipe, "the input") as piped, destination.open("wb") as file:
+        outlet = pipes.Outlet(file, destination.with_name(f"opening of {destination.name}"), lambda: None)
+        kind = STREAMS[destination.suffix]
+        return rewrite_video(piped, outlet, "the stream", kind, lambda: change, Encoding(**encoding), watch=watch)

@@ -7,7 +7,9 @@ import pytest
 from flowmark import Encoding, InputError
 from flowmark.text import parse_bitrate
 from tests.footage import write_video
-from tests.media.clips import SHORT_GOPS, copy, frames_in, smooth_noise, write_clip
+from tests.media.clips import RATE, SHORT_GOPS, copy, frames_in, smooth_noise, stream, write_clip
+
+SECONDS = 8
 
 
 def keyframes(path):
@@ -16,19 +18,20 @@ def keyframes(path):
 
 @pytest.fixture(scope="module")
 def restless(tmp_path_factory):
-    """Eight seconds that would take far more than the rates asked for."""
-    pictures = ((128 + 30 * smooth_noise(64, 96, 2, seed)).clip(0, 255).astype(np.uint8) for seed in range(200))
+    """Pictures that would take far more than the rates asked for."""
+    pictures = (
+        (128 + 30 * smooth_noise(64, 96, 2, seed)).clip(0, 255).astype(np.uint8) for seed in range(SECONDS * RATE)
+    )
     frames = [av.VideoFrame.from_ndarray(picture) for picture in pictures]
     return write_video(tmp_path_factory.mktemp("restless") / "in.mkv", frames)
 
 
+@pytest.mark.parametrize("write", [copy, stream])
 @pytest.mark.parametrize("codec", ["h264", "hevc", "vp9", "vp8", "av1", "mpeg2video", "mpeg4"])
-def test_the_bit_rate_is_kept_to(codec, restless, tmp_path):
-    copy(restless, tmp_path / "out.mkv", codec=codec, bitrate=150_000, preset="ultrafast", keyframe_seconds=2)
+def test_the_bit_rate_is_kept_to(codec, write, restless, tmp_path):
+    write(restless, tmp_path / "out.mkv", codec=codec, bitrate=150_000, preset="ultrafast", keyframe_seconds=2)
     with av.open(tmp_path / "out.mkv") as container:
-        assert 8 * sum(packet.size for packet in container.demux()) == pytest.approx(
-            150_000 * container.duration / 1e6, rel=0.3
-        )
+        assert 8 * sum(packet.size for packet in container.demux()) == pytest.approx(150_000 * SECONDS, rel=0.3)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +49,13 @@ def test_keyframes_come_at_the_interval_and_nowhere_else(stored, codec, tmp_path
     source = write_clip(tmp_path / "in.mkv", stored, frames=40, options=SHORT_GOPS)
     copy(source, tmp_path / "out.mkv", codec=codec, keyframe_seconds=0.5, preset="ultrafast")
     assert keyframes(tmp_path / "out.mkv") == [0, 13, 25, 38]
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_otherwise_the_sources_keyframes_stay_even_with_alpha(codec, tmp_path):
+    source = write_clip(tmp_path / "in.webm", codec, "yuva420p", frames=25, options={"g": "10", "cpu-used": "8"})
+    copy(source, tmp_path / "out.webm", preset="ultrafast")
+    assert keyframes(tmp_path / "out.webm") == keyframes(source) == [0, 10, 20]
 
 
 def test_the_interval_follows_time_and_not_the_count_of_frames(tmp_path):

@@ -173,6 +173,8 @@ class TrackDecoder:
             self._report_damage()
             return
         for frame in frames:
+            if packet and self._context.name in _ALPHA_DECODERS.values():  # They flag no frame, and hold none back.
+                frame.key_frame = packet.is_keyframe
             if frame.is_corrupt:
                 self._report_damage()
             elif frame.key_frame:

@@ -33,6 +33,7 @@ class Encoder:
     bitrate_options: Mapping[str, str] | None = None  # What else a bit rate needs. None if it cannot keep to one.
     live_options: Mapping[str, str] = field(default_factory=dict)  # These two keep it from looking far ahead.
     live_params: Mapping[str, str] = field(default_factory=dict)
+    live_bitrate_options: Mapping[str, str] | None = None  # If they differ.
 
     @property
     def codec(self) -> str:
@@ -134,6 +135,7 @@ ENCODERS = {
             given_keyframes={"svtav1-params": "keyint=-1"},
             bitrate_options={"b": "0", "crf": "10"},  # Only under a CRF does it take keyframes where it is told.
             live_params={"pred-struct": "1"},
+            live_bitrate_options={},  # In that mode it would ignore a limit on a CRF.
         ),
         Encoder("prores_ks", {"vendor": "apl0"}, carries=_FIELDS),
         Encoder("dnxhd", carries=_FIELDS),
@@ -215,17 +217,23 @@ class Encoding:
             return "cannot keep to a bit rate"
         return None
 
-    def options(self, encoder: Encoder, params: Mapping[str, str], *, given_keyframes: bool = False) -> dict[str, str]:
+    def options(
+        self, encoder: Encoder, params: Mapping[str, str], *, given_keyframes: bool = False, live: bool = False
+    ) -> dict[str, str]:
         """The options to open `encoder` with. `params` go to its library, if that takes any."""
         options = {**encoder.options, **(encoder.given_keyframes if given_keyframes else {})}
         params = {**encoder.params, **params}
+        for_bitrate = encoder.bitrate_options
+        if live:
+            options, params = {**options, **encoder.live_options}, {**params, **encoder.live_params}
+            for_bitrate = for_bitrate if encoder.live_bitrate_options is None else encoder.live_bitrate_options
         if self.lossless:
             options |= encoder.lossless_options or {}
             if encoder.name == "libx265":
                 params["lossless"] = "1"
         elif rate := self.bitrate:
             options |= {"b": str(rate), "maxrate": str(rate), "bufsize": str(_BUFFER_SECONDS * rate)}
-            options |= {name: value.format(rate=rate) for name, value in (encoder.bitrate_options or {}).items()}
+            options |= {name: value.format(rate=rate) for name, value in (for_bitrate or {}).items()}
         elif encoder.crf_option:
             crf = encoder.default_crf if self.crf is None else self.crf
             lowest, highest = encoder.crf_range

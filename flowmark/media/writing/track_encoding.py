@@ -90,8 +90,6 @@ class TrackEncoding:
         if global_header:
             context.flags |= Flags.global_header
         params = _hdr_params(frame, self.encoder.name)
-        if self.track.is_live:
-            params |= self.encoder.live_params
         if threads := codec_threads(live=self.track.is_live):
             context.thread_count = threads
             if self.encoder.name in _THREAD_POOL_PARAMS:
@@ -101,10 +99,8 @@ class TrackEncoding:
             if context.field_order in _BOTTOM_FIELD_FIRST:
                 params["bff"] = "1"  # x264 would learn it from the frames only after its first.
         given_keyframes = self.track.chose_keyframes or bool(self.settings.keyframe_seconds)
-        options = self.settings.options(self.encoder, params, given_keyframes=given_keyframes)
+        options = self.settings.options(self.encoder, params, given_keyframes=given_keyframes, live=self.track.is_live)
         options |= self._profile(layout_of(context.pix_fmt or ""), context.field_order > _PROGRESSIVE)
-        if self.track.is_live:
-            options |= self.encoder.live_options
         if self.keeps_gops:
             options["bf"] = str(_MOST_MPEG_B_FRAMES)
         if self._stays_mpeg2 and (limit := self.track.headers.rate_limit) and not self.settings.bitrate:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import cv2
 import numpy as np
+from numpy.random import Generator
 
 from flowmark.format.carriers import GRID, RINGS, SLOTS, TILE, Carriers, repeat
 from flowmark.format.patterns import Patterns
 from flowmark.format.payload import WORD_BITS, signs
+from flowmark.format.trace import random_pattern
 from flowmark.keys import Key
 from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
 from flowmark.model.config import POLARITY, ModelConfig
@@ -41,7 +43,7 @@ class Scheme(Protocol):
     def change(self, output: np.ndarray, message: np.ndarray) -> np.ndarray:
         """The change to a grid [3, 256, 256], from the embedder's output for it."""
 
-    def drawn(self, word: np.ndarray, chips: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def drawn(self, word: np.ndarray, chips: np.ndarray, smallness: float, rng: Generator) -> dict[str, np.ndarray]:
         """What a training sample holds of its message, beside the signs."""
 
     def message_layers(self) -> type["MessageLayers"]: ...
@@ -69,12 +71,13 @@ class Keyed:
     def change(self, output: np.ndarray, message: np.ndarray) -> np.ndarray:
         return np.array(POLARITY, np.float32)[:, None, None] * (cv2.resize(output[0], message[0].shape) * message[0])
 
-    def drawn(self, word: np.ndarray, chips: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def drawn(self, word: np.ndarray, chips: np.ndarray, smallness: float, rng: Generator) -> dict[str, np.ndarray]:
         phases = rng.uniform(0, 2 * np.pi, (RINGS, SLOTS)).astype(np.float32)
-        patterns = Patterns(self.config, Carriers(np.exp(1j * phases)))
+        patterns = Patterns(self.config, Carriers(np.exp(1j * phases)), smallness)
         # The word repeats until the carriers are full, which at 112 bits is once a ring, as the format has it.
         word_tile = patterns.word(np.resize(word, (RINGS, WORD_BITS)))
-        return {"phases": phases, "word_tile": word_tile, "index_tiles": patterns.index(chips)}
+        trace = np.float32(patterns.trace_rms) * random_pattern(rng)
+        return {"phases": phases, "word_tile": word_tile, "index_tiles": patterns.index(chips), "trace": trace}
 
     def message_layers(self) -> type["MessageLayers"]:
         from flowmark.model.keyed import KeyedMessage
@@ -110,7 +113,7 @@ class Learned:
     def change(self, output: np.ndarray, message: np.ndarray) -> np.ndarray:
         return output
 
-    def drawn(self, word: np.ndarray, chips: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def drawn(self, word: np.ndarray, chips: np.ndarray, smallness: float, rng: Generator) -> dict[str, np.ndarray]:
         return {}
 
     def message_layers(self) -> type["MessageLayers"]:

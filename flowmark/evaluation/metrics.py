@@ -20,6 +20,7 @@ import numpy as np
 
 from flowmark.errors import InputError
 from flowmark.evaluation.protocol import Frames
+from flowmark.media.picture import BT709, shown_matrix
 from flowmark.media.round_trip import EXACT_CONVERSION, round_trip
 from flowmark.storage.scratch import scratch_folder
 
@@ -193,7 +194,8 @@ def _rgb(frame: av.VideoFrame) -> np.ndarray:
         pixel_format, per_level = "rgb48le", 257
     else:
         pixel_format, per_level = "rgb24", 1
-    samples = frame.to_ndarray(format=pixel_format, interpolation=EXACT_CONVERSION, threads=1)
+    matrix = "ITU709" if shown_matrix(frame) == BT709 else None
+    samples = frame.to_ndarray(format=pixel_format, src_colorspace=matrix, interpolation=EXACT_CONVERSION, threads=1)
     return np.multiply(samples, 1 / per_level, dtype=np.float32)
 
 

@@ -7,22 +7,19 @@ against, and gives a hard shot more strength and an easy one less.
 import numpy as np
 
 from flowmark.format.carriers import SLOTS
+from flowmark.model.config import Tuning
 
-USUAL_MARGIN = 6.0
-ADAPTATION = 0.35
-STRENGTH_RANGE = (0.85, 1.5)
-CANCELLATION = 0.5
-EMPHASIS_RANGE = (0.3, 2.2)
+_EMPHASIS_RANGE = (0.3, 2.2)
 _MEMORY = 6
 
 
 class Feedback:
     """One shot's settings. `symbols` is what the slots carry."""
 
-    def __init__(self, symbols: np.ndarray) -> None:
+    def __init__(self, symbols: np.ndarray, tuning: Tuning) -> None:
         self.emphasis = np.ones(SLOTS, np.float32)
         self.strength = 1.0
-        self._symbols = symbols
+        self._symbols, self._tuning = symbols, tuning
         self._push = np.zeros(SLOTS, np.float32)
         self._log_margin = 0.0
         self._readings = 0
@@ -36,6 +33,8 @@ class Feedback:
         self._push += share * (margins / response - self.emphasis - self._push)
         self._log_margin += share * (np.log(response / self.strength / boost) - self._log_margin)
 
-        emphasis = np.clip(1 - CANCELLATION * self._push, *EMPHASIS_RANGE)
+        tuning = self._tuning
+        emphasis = np.clip(1 - tuning.cancellation * self._push, *_EMPHASIS_RANGE)
         self.emphasis = emphasis / np.sqrt(np.mean(emphasis**2))
-        self.strength = float(np.clip((USUAL_MARGIN / np.exp(self._log_margin)) ** ADAPTATION, *STRENGTH_RANGE))
+        shortfall = tuning.usual_margin / np.exp(self._log_margin)
+        self.strength = float(np.clip(shortfall**tuning.adaptation, *tuning.adaptation_range))

@@ -1,38 +1,47 @@
 """The residual of each frame of one video, for either kind of model."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import cv2
 import numpy as np
 
 from flowmark.format.carriers import GRID, TILE, Carriers, repeat, slot_symbols
 from flowmark.format.patterns import Patterns, message_cover
+from flowmark.format.payload import signs
+from flowmark.format.trace import TraceLayer
 from flowmark.keys import Key
-from flowmark.marking.allowance import STILL, Allowance
+from flowmark.marking import path
 from flowmark.marking.feedback import Feedback
-from flowmark.marking.limiter import Limiter, stretched
-from flowmark.media.picture import Picture, grid_to_rgb
-from flowmark.model.config import POLARITY
+from flowmark.marking.scene import Scene, plane_signs
+from flowmark.media.picture import Picture
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import PoseFinder
 
-_LEAST_MEAN_GAIN = 0.3
-_WORD_EXCESS = 1.35
 _FRAMES_PER_GAIN = 4
 _FRAMES_PER_READING = (12, 48)
-_IN_COLOUR = np.array(POLARITY, np.float32)[:, None, None]
-_IN_GREY = _IN_COLOUR * np.array([1.3, 0, 0], np.float32)[:, None, None]
+_SETTLED = 1.001
+
+
+class Moment(NamedTuple):
+    """One frame's place in the video, and what it is to carry."""
+
+    number: int
+    frames_into_shot: int
+    scene: Scene
+    chips: np.ndarray
+    strength: float
 
 
 class Residuals(Protocol):
     lasts: bool
     """Whether one look serves for the similar frames that follow."""
 
-    def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float, still: bool) -> None: ...
+    def __init__(self, model: Model, key: Key, word: np.ndarray, still: bool) -> None: ...
 
-    def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int, motion: float) -> None:
-        """Adapt to a frame. `motion` is the recent mean change from frame to frame, in levels."""
+    def look(self, picture: Picture, moment: Moment) -> None:
+        """Adapt to a frame."""
 
-    def residual(self, chips: np.ndarray) -> np.ndarray:
+    def residual(self, moment: Moment) -> np.ndarray:
         """The residual for a frame like the last one looked at."""
 
 
@@ -41,62 +50,65 @@ class KeyedResiduals:
 
     lasts = True
 
-    def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float, still: bool) -> None:
-        self._model, self._word_signs, self._strength, self._still = model, word_signs, strength, still
-        carriers = Carriers.of(key)
-        self._patterns = Patterns(model.config, carriers, with_index=not still)
-        self._finder = PoseFinder(carriers, model.config.word_spectrum)
+    def __init__(self, model: Model, key: Key, word: np.ndarray, still: bool) -> None:
+        self._model, self._tuning, self._word_signs, self._still = model, model.config.tuning, signs(word), still
+        self._carriers, self._trace = Carriers.of(key), TraceLayer(key, word)
+        self._finder = PoseFinder(self._carriers, model.config.word_spectrum)
 
-    def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int, motion: float) -> None:
-        new_shot = frames_into_shot == 0
-        if new_shot:
-            self._feedback, self._gain_due, self._reading_due = Feedback(slot_symbols(self._word_signs)), 0, 0
-        grid = picture.grid()
-        self._colour = _IN_COLOUR if picture.has_colour else _IN_GREY
-        self._allowance = (
-            STILL if self._still else Allowance.of_video(picture.frame.width * picture.frame.height, motion)
-        )
-        cost = float(np.square(grid_to_rgb(picture.frame.colorspace) @ self._colour.ravel()).mean())
-        limiter = Limiter(picture, grid[0], cost / self._strength**2, self._allowance)
-        if frames_into_shot >= self._gain_due:
-            self._gain_due = frames_into_shot + _FRAMES_PER_GAIN
-            self._plan(grid, limiter)
-        self._limit(limiter)
-        if frames_into_shot >= self._reading_due:
-            self._reading_due = frames_into_shot + int(np.clip(frames_into_shot, *_FRAMES_PER_READING))
-            evidence = self._model.decode((grid + np.rint(self.residual(chips)))[None]).evidence[0, 0]
-            self._feedback.update(self._finder.margins(evidence, np.zeros(2)), self._strength)
+    def look(self, picture: Picture, moment: Moment) -> None:
+        age, grid = moment.frames_into_shot, picture.grid()
+        if age == 0:
+            self._feedback = Feedback(slot_symbols(self._word_signs), self._tuning)
+            self._gain_due = self._reading_due = 0
+        self._signs = plane_signs(picture)[:, None, None]
+        self._hidden = path.hiding_power(np, grid[0], self._tuning)
+        if age >= self._gain_due:
+            self._gain_due = age + _FRAMES_PER_GAIN
+            self._plan(grid, moment)
+        self._limit(settled := moment._replace(scene=moment.scene._replace(frames_since_cut=np.inf)))
+        if age >= self._reading_due:
+            self._reading_due = age + int(np.clip(age, *_FRAMES_PER_READING))
+            evidence = self._model.decode((grid + np.rint(self.residual(settled)))[None]).evidence[0, 0]
+            self._feedback.update(self._finder.margins(evidence, np.zeros(2)), moment.strength)
             # Later readings change little, and can wait for the next look.
-            if new_shot:
-                self._plan(grid, limiter)
-                self._limit(limiter)
+            if age == 0:
+                self._plan(grid, moment)
+                self._limit(settled)
 
-    def residual(self, chips: np.ndarray) -> np.ndarray:
-        index = self._patterns.index(chips, self._allowance.index_tilt)
-        return self._colour * (self._word_part + _under(self._index_gain, index))
+    def residual(self, moment: Moment) -> np.ndarray:
+        if self._trace.pattern(moment.number) is not self._traced:
+            self._compose(moment.number)
+            self._limit(moment)
+        elif self._is_opening or self._opens(moment):
+            self._limit(moment)
+        index = np.tile(self._patterns.index(moment.chips), GRID // TILE)
+        return self._signs * (self._gain * (self._steady.reshape(-1, TILE, GRID) + index).reshape(GRID, GRID))
 
-    def _plan(self, grid: np.ndarray, limiter: Limiter) -> None:
-        word_pattern = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
-        gain = self._model.embed(grid[None], word_pattern[None, None]).output[0, 0]
-        # The networks give little to flat or black areas, but a picture may have nothing else.
-        gain = np.sqrt(gain * gain + max(_LEAST_MEAN_GAIN**2 - np.mean(gain * gain), 0))
-        level, allowance = np.float32(self._strength * self._feedback.strength), self._allowance
-        word_gain = gain * level * allowance.word_level
-        if not self._still:
-            # The limiter shrinks word and index alike, so a word far over the limit would crowd the index out.
-            word_gain = np.minimum(word_gain, _WORD_EXCESS * limiter.highest_rms)
-        self._planned_word_part = stretched(word_gain) * word_pattern
-        index_gain = level * allowance.index_level * np.maximum(gain, allowance.least_index_gain)
-        self._planned_index_gain = stretched(index_gain)
+    def _opens(self, moment: Moment) -> bool:
+        return not self._still and path.opening_factor(moment.scene, self._tuning) > _SETTLED
 
-    def _limit(self, limiter: Limiter) -> None:
-        scale = limiter.scale(self._planned_word_part, self._planned_index_gain * self._patterns.index_rms)
-        self._word_part, self._index_gain = self._planned_word_part * scale, self._planned_index_gain * scale
+    def _plan(self, grid: np.ndarray, moment: Moment) -> None:
+        scene = moment.scene
+        self._patterns = Patterns(self._model.config, self._carriers, scene.smallness, with_index=not self._still)
+        self._word = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
+        self._compose(moment.number)
+        gain = path.floored(np, self._model.embed(grid[None], self._word[None, None], scene).output[0, 0], self._tuning)
+        self._wanted = gain * (self._feedback.strength * (self._tuning.still_level if self._still else 1))
 
+    def _compose(self, number: int) -> None:
+        self._traced = self._trace.pattern(number)
+        self._steady = self._word + np.float32(self._patterns.trace_rms) * self._traced
+        self._energy = path.pattern_energy(np, self._steady, self._patterns.index_rms)
 
-def _under(gain: np.ndarray, tile: np.ndarray) -> np.ndarray:
-    """`gain` times the repeated tile."""
-    return (gain.reshape(-1, TILE, GRID) * np.tile(tile, GRID // TILE)).reshape(GRID, GRID)
+    def _limit(self, moment: Moment) -> None:
+        self._is_opening, strength = self._opens(moment), moment.strength
+        # Strength raises the limits too.
+        scene = moment.scene._replace(
+            level_cost=moment.scene.level_cost / strength**2,
+            frames_since_cut=moment.scene.frames_since_cut if self._is_opening else np.inf,
+        )
+        gain = path.limited_gain(np, strength * self._wanted, self._hidden, self._energy, scene, self._tuning)
+        self._gain = cv2.resize(gain, (GRID, GRID))
 
 
 class LearnedResiduals:
@@ -104,13 +116,13 @@ class LearnedResiduals:
 
     lasts = False
 
-    def __init__(self, model: Model, key: Key, word_signs: np.ndarray, strength: float, still: bool) -> None:
-        self._model, self._word_signs, self._strength = model, word_signs, strength
+    def __init__(self, model: Model, key: Key, word: np.ndarray, still: bool) -> None:
+        self._model, self._word_signs = model, signs(word)
         self._cover = message_cover(key, model.config.message_length)
 
-    def look(self, picture: Picture, chips: np.ndarray, frames_into_shot: int, motion: float) -> None:
-        message = np.concatenate([self._word_signs, chips[: self._model.config.index_chips]]) * self._cover
-        self._residual = self._model.embed(picture.grid()[None], message[None]).output[0] * np.float32(self._strength)
+    def look(self, picture: Picture, moment: Moment) -> None:
+        message = np.concatenate([self._word_signs, moment.chips[: self._model.config.index_chips]]) * self._cover
+        self._residual = self._model.embed(picture.grid()[None], message[None], moment.scene).output[0]
 
-    def residual(self, chips: np.ndarray) -> np.ndarray:
-        return self._residual
+    def residual(self, moment: Moment) -> np.ndarray:
+        return self._residual * np.float32(moment.strength)

@@ -13,9 +13,10 @@ from flowmark.media.orientation import Orientation
 
 _GRID_ZERO = np.array([16, 128, 128], np.float32)
 _GRID_SPAN = np.array([219, 224, 224], np.float32)
-_BT601 = 6
+BT709, _UNTAGGED, _BT601 = 1, 2, 6
+_LEAST_HD_SIDES = (720, 1280)
 # Red's and blue's share of luma, by FFmpeg's number for the matrix.
-_LUMA_SHARES = {1: (0.2126, 0.0722), _BT601: (0.299, 0.114), 9: (0.2627, 0.0593)}
+_LUMA_SHARES = {BT709: (0.2126, 0.0722), _BT601: (0.299, 0.114), 9: (0.2627, 0.0593)}
 
 
 @cache
@@ -29,6 +30,14 @@ def grid_to_rgb(colorspace: int = _BT601) -> np.ndarray:
 
 
 _RGB_TO_GRID = np.linalg.inv(grid_to_rgb())
+
+
+def shown_matrix(frame: av.VideoFrame) -> int:
+    """The matrix through which players show a frame's grid. They take untagged HD for BT.709."""
+    if planes.layout_of(frame.format.name).family != "yuv":
+        return _BT601
+    sides = zip(sorted((frame.width, frame.height)), _LEAST_HD_SIDES, strict=True)
+    return BT709 if frame.colorspace == _UNTAGGED and any(side >= least for side, least in sides) else frame.colorspace
 
 
 @dataclass(eq=False)
@@ -102,7 +111,7 @@ class Picture:
                 before = planes.probe(samples)
                 planes.add_stretched(samples, self._layout.bits, native)
                 probed[...] = (planes.probe(samples) - before) / gain
-        in_rgb = made if is_rgb else grid_to_rgb(self.frame.colorspace) @ made.reshape(3, -1)
+        in_rgb = made if is_rgb else grid_to_rgb(shown_matrix(self.frame)) @ made.reshape(3, -1)
         return float(np.square(in_rgb).mean())
 
     def glance(self) -> np.ndarray:

@@ -17,6 +17,47 @@ SPECTRUM_KNOTS = (0.06, 0.08, 0.11, 0.14, 0.2, 0.27)
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What stands between a keyed model's networks and the picture. Energies are mean squared RGB levels."""
+
+    level: float = 1.8
+    """A factor on the embedder's gain."""
+    least_gain: float = 0.2
+    """The lowest RMS of that gain over a picture."""
+    still_level: float = 1.2
+    """A further factor for a still, which has one frame to be read from."""
+    opening_gain: float = 1.5
+    """What the first frame of a shot gets on top. Encoders put a keyframe there, and the eye has not yet settled..."""
+    opening_decay: float = 0.25
+    """...and the share of that which is left after each frame."""
+    trace_share: float = 0.22
+    """Of the energy that stays from frame to frame."""
+    index_level: float = 0.55
+    """A factor on the index at 720p..."""
+    index_growth: float = 1.27
+    """...and another for each halving of the pixels, since codecs erase a small picture's index sooner."""
+    index_tilt: float = 0.75
+    word_tilt: float = 0.0
+    """For each halving below 720p, the amplitudes fall by this further power of the frequency."""
+    smooth_energy: float = 0.45
+    """The most that a block may get whose luma has a variance of..."""
+    smooth_variance: float = 5.0
+    texture_worth: float = 3.0
+    shading_worth: float = 0.05
+    """How far the variance within cells, and that between them, count as that."""
+    ceiling: float = 1.5
+    """The most that any block of a calm picture may get..."""
+    masking_motion: float = 4.0
+    """...and the motion that doubles it."""
+    usual_margin: float = 6.0
+    adaptation: float = 0.35
+    """A shot whose bits read at another margin than the usual one is scaled by this power of their ratio..."""
+    adaptation_range: tuple[float, float] = (0.85, 1.5)
+    cancellation: float = 0.5
+    """...and this share of the picture's own push on each bit is cancelled."""
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     keyed: bool
     """Whether messages ride on the keyed basis, or on the paper's learned message and read-out layers."""
@@ -44,6 +85,9 @@ class ModelConfig:
     mask_decoder: bool = True
     """Without either network, its mask is on everywhere. Its weights stay, so that checkpoints fit both ways."""
     norm_groups: int = 8
+    sees_scene: bool = False
+    """Whether the embedder is told the picture's size and motion."""
+    tuning: Tuning = Tuning()
 
     @property
     def groups(self) -> int:
@@ -59,7 +103,8 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
-        return cls(**checked_settings(cls, values))
+        tuning = Tuning(**checked_settings(Tuning, values.get("tuning", {})))
+        return cls(**checked_settings(cls, values) | {"tuning": tuning})
 
 
 def amplitudes(spectrum: tuple[float, ...], radii: np.ndarray = RADII) -> np.ndarray:
@@ -114,5 +159,9 @@ COMPACT = ModelConfig(
     discriminator_width=8,
     depth=1,
     norm=False,
-    strength=0.1,
+    strength=0.025,
+    dark_mask=False,
+    jnd=False,
+    mask_decoder=False,
+    sees_scene=True,
 )

@@ -75,17 +75,23 @@ class Embedder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        inputs = summary_channels(config.reduction)
+        inputs = summary_channels(config.reduction) + 2 * config.sees_scene
         self.mask_predictor = MaskPredictor(inputs, config.mask_width)
         self.message = scheme_of(config).message_layers()(config)
         inputs += self.message.channels
         self.encoder = UNet(inputs, config.encoder_widths, depth=config.depth, groups=config.groups)
         self.head = self.message.new_head(config.encoder_widths[0])
 
-    def forward(self, grid: Tensor, message: Tensor, use_dark_mask: bool = True) -> Embedding:
-        """`message` is the word's pattern [N, 1, H, W] for a keyed model, and otherwise signs [N, length]."""
+    def forward(self, grid: Tensor, message: Tensor, scene: Tensor, use_dark_mask: bool = True) -> Embedding:
+        """`message` is the word's pattern [N, 1, H, W] for a keyed model, and otherwise signs [N, length].
+
+        `scene` [N, 2] is the smallness and the motion.
+        """
         config = self.config
         summary = view(grid, config.reduction).summary
+        if config.sees_scene:
+            told = torch.stack([scene[:, 0] / 2, (scene[:, 1] + 1).log() - 1.5], 1)
+            summary = torch.cat([summary, told[..., None, None] * torch.ones_like(summary[:, :1])], 1)
         mask = binarise(self.mask_predictor(summary)) if config.mask_predictor else torch.ones_like(summary[:, :1])
         head = self.head(self.encoder(torch.cat([summary, self.message(message)], 1))).float()
         with torch.autocast(grid.device.type, enabled=False):

@@ -29,7 +29,8 @@ def save_model(folder: Path, embedder: Embedder, decoder: Decoder, recipe: dict[
 
     grid = torch.zeros(1, 3, GRID, GRID)
     message = torch.zeros(1, *embedder.message.message_shape)
-    _export(networks["embedder"], {"grid": grid, "message": message}, Embedding._fields, folder / layout.EMBEDDER_GRAPH)
+    inputs = {"grid": grid, "message": message, "scene": torch.zeros(1, 2)}
+    _export(networks["embedder"], inputs, Embedding._fields, folder / layout.EMBEDDER_GRAPH)
     _export(networks["decoder"], {"grid": grid}, ("evidence", "mask"), folder / layout.DECODER_GRAPH)
 
 

@@ -11,9 +11,11 @@ import numpy as np
 
 from flowmark.errors import InputError
 from flowmark.extras import pip_line
+from flowmark.marking.scene import Scene
 from flowmark.model import folder as layout
 
 DEVICES = ("auto", "cpu", "cuda")
+_USUAL_SCENE = Scene()
 
 
 class EmbedderOutput(NamedTuple):
@@ -50,8 +52,9 @@ class Model:
         with (self.folder / layout.WEIGHTS).open("rb") as weights:
             return hashlib.file_digest(weights, "sha256").hexdigest()[:16]
 
-    def embed(self, grids: np.ndarray, messages: np.ndarray) -> EmbedderOutput:
-        return EmbedderOutput(*self._run("embedder", grid=grids, message=messages))
+    def embed(self, grids: np.ndarray, messages: np.ndarray, scene: Scene = _USUAL_SCENE) -> EmbedderOutput:
+        scenes = np.tile(np.array([scene.smallness, scene.motion], np.float32), (len(grids), 1))
+        return EmbedderOutput(*self._run("embedder", grid=grids, message=messages, scene=scenes))
 
     def decode(self, grids: np.ndarray) -> Decoded:
         return Decoded(*self._run("decoder", grid=grids))
@@ -111,7 +114,9 @@ class OnnxNetworks:
                 raise InputError(f"{folder / graph} is damaged: {error}") from error
 
     def run(self, network: str, **inputs: np.ndarray) -> list[np.ndarray]:
-        feeds = [{name: batch[n : n + 1] for name, batch in inputs.items()} for n in range(len(inputs["grid"]))]
+        # A graph has only the inputs that it uses.
+        names = [each.name for each in self._sessions[network].get_inputs()]
+        feeds = [{name: inputs[name][n : n + 1] for name in names} for n in range(len(inputs["grid"]))]
         results = [self._sessions[network].run(None, feed) for feed in feeds]
         return results[0] if len(results) == 1 else [np.concatenate(output) for output in zip(*results, strict=True)]
 

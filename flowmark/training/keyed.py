@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from flowmark.format.carriers import FREQUENCIES, GRID, RADII, SLOTS, TILE, WORD_SLOTS
 from flowmark.format.payload import WORD_BITS
+from flowmark.marking import path
+from flowmark.marking.scene import Scene
 from flowmark.model.blocks import enlarge, shrink
 from flowmark.model.config import POLARITY, ModelConfig, amplitudes
 from flowmark.model.decoder import Decoder
@@ -19,8 +21,6 @@ from flowmark.training.distortions import warp
 from flowmark.training.marking import Batch, Marked
 
 _SURVIVAL_CELL = 16
-_CELL = 4
-_SMOOTH_ENERGY, _SMOOTH_VARIANCE = 0.55**2, 3.0**2
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,31 @@ class KeyedTraining:
         """They read each other from the start."""
 
     def mark(self, embedder: Embedder, batch: Batch, use_dark_mask: bool, hold: int) -> Marked:
-        clips, frames, _, side, _ = batch["frames"].shape
-        seen, repeats = batch["frames"][:, ::hold], (side // TILE, side // TILE)
-        pattern = (batch["word_tile"][:, None] + batch["index_tiles"]).tile(repeats).flatten(0, 1)[:, None]
-        message = batch["word_tile"].tile(repeats).repeat_interleave(seen.shape[1], 0)[:, None]
-        embedding = embedder(seen.flatten(0, 1), message, use_dark_mask)
-        gain = embedding.output if hold == 1 else embedding.output.repeat_interleave(hold, 0)
-        residual = _in_planes(enlarge(gain, self.config.reduction) * pattern)
-        return Marked(residual.unflatten(0, (clips, frames)), embedding)
+        (clips, frames, _, side, _), tuning = batch["frames"].shape, self.config.tuning
+        repeats = (side // TILE, side // TILE)
+        word = batch["word_tile"].tile(repeats)[:, None, None]
+        grids, scenes = (batch[name][:, ::hold] for name in ("frames", "scenes"))
+        message = word.expand(-1, grids.shape[1], -1, -1, -1).flatten(0, 1)
+        embedding = embedder(grids.flatten(0, 1), message, scenes.flatten(0, 1)[:, :2], use_dark_mask)
+
+        with torch.autocast(grids.device.type, enabled=False):
+            held = torch.arange(frames) // hold
+            gain = path.floored(torch, embedding.output, tuning).unflatten(0, (clips, -1))[:, held]
+            hidden = path.hiding_power(torch, grids[:, :, :1], tuning)[:, held]
+            scene = Scene(*batch["scenes"][..., None, None, None].unbind(2))
+            steady = word + batch["trace"][:, None, None, :side, :side]
+            index = batch["index_tiles"][:, :, None]
+            energy = path.pattern_energy(torch, steady, index.square().mean((-2, -1), keepdim=True).sqrt())
+            limited = path.limited_gain(torch, gain, hidden, energy, scene, tuning)
+            residual = _in_planes(enlarge(limited, path.CELL) * (steady + index.tile(repeats)))
+
+            opening = path.opening_factor(scene, tuning)
+            settled, quiet = limited / opening, hidden ** (-1 / 3)
+            losses = {
+                "smooth_excess": (tuning.level * gain - settled).square().mean(),
+                "trace": -((settled * quiet).sum((1, 2, 3, 4)) / quiet.sum((1, 2, 3, 4))).log().mean(),
+            }
+        return Marked(residual, embedding, losses, opening)
 
     def stored(self, residual: Tensor) -> Tensor:
         # The planes differ only in sign, so one rounding serves all three.
@@ -67,10 +84,6 @@ class KeyedTraining:
         margin = read_margin(maps, batch, self.config, word_bits)
         # The arctangent spends the model's effort on clips that are near the edge of readable.
         return logits, {"margin": 1 - (2 / torch.pi) * torch.atan(margin / 2).mean()}
-
-    def picture_losses(self, change: Tensor, batch: Batch) -> dict[str, Tensor]:
-        energy = 255**2 * change.square().mean(2).flatten(0, 1)[:, None]
-        return {"smooth_excess": smooth_excess_loss(energy, batch["frames"].flatten(0, 1)[:, :1])}
 
 
 def _in_planes(change: Tensor) -> Tensor:
@@ -115,14 +128,3 @@ def read_margin(evidence: Tensor, batch: Batch, config: ModelConfig, word_bits: 
     signal = (received * sent.conj()).real.mean(1)
     noise = (received.real.square() + received.imag.square()).mean(1) - signal.square()
     return signal * (noise + 1e-8).rsqrt() * (2 * band.sum() / SLOTS * (WORD_BITS / word_bits)).sqrt() * (GRID / side)
-
-
-def smooth_excess_loss(energy: Tensor, luma: Tensor) -> Tensor:
-    """How far the mark's local energy, in squared RGB levels, goes over a soft form of `embed`'s limiter."""
-
-    def local_mean(values: Tensor) -> Tensor:
-        return functional.avg_pool2d(shrink(values, _CELL), 3, 1, 1, count_include_pad=False)
-
-    variance = local_mean((luma - 128).square()) - local_mean(luma - 128).square()
-    limit = _SMOOTH_ENERGY * (variance / _SMOOTH_VARIANCE).clamp(min=1)
-    return (local_mean(energy) - limit).relu().mean()

@@ -16,8 +16,9 @@ class LearnedTraining:
         cast(LearnedReadout, decoder.secret_decoder).match(cast(LearnedMessage, embedder.message))
 
     def mark(self, embedder: Embedder, batch: Batch, use_dark_mask: bool, hold: int) -> Marked:
-        embedding = embedder(batch["frames"].flatten(0, 1), batch["signs"].flatten(0, 1), use_dark_mask)
-        return Marked(embedding.output.view_as(batch["frames"]), embedding)
+        grids, signs, scenes = (batch[name].flatten(0, 1) for name in ("frames", "signs", "scenes"))
+        embedding = embedder(grids, signs, scenes[:, :2], use_dark_mask)
+        return Marked(embedding.output.view_as(batch["frames"]), embedding, {})
 
     def stored(self, residual: Tensor) -> Tensor:
         return residual
@@ -28,6 +29,3 @@ class LearnedTraining:
 
     def read(self, evidence: Tensor, batch: Batch, routes: list[Route]) -> tuple[Tensor, dict[str, Tensor]]:
         return evidence, {}
-
-    def picture_losses(self, change: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Discriminator = Callable[[Tensor], Tensor]
+Judge = Callable[[Tensor], Tensor]
 """Maps [N, 3, H, W] pictures to logits that they are unmarked: one for each picture, or a map of them."""
 
 
@@ -20,14 +20,14 @@ def pixel_loss(marked: Tensor, original: Tensor) -> Tensor:
     return F.mse_loss(marked, original)
 
 
-def discriminator_loss(discriminator: Discriminator, real: Tensor, fake: Tensor, penalty_weight: float) -> Tensor:
+def discriminator_loss(discriminator: Judge, real: Tensor, fake: Tensor, penalty_weight: float) -> Tensor:
     """Equation 6, the discriminator's side. No gradient reaches whatever made `fake`."""
     real, fake = real.detach(), fake.detach()
     confusion = _cross_entropy(discriminator(real), 1) + _cross_entropy(discriminator(fake), 0)
     return confusion + penalty_weight * _gradient_penalty(discriminator, real, fake)
 
 
-def adversarial_loss(discriminator: Discriminator, fake: Tensor) -> Tensor:
+def adversarial_loss(discriminator: Judge, fake: Tensor) -> Tensor:
     """Equation 6, the encoder's side: marked pictures should pass for unmarked ones."""
     return _cross_entropy(discriminator(fake), 1)
 
@@ -36,7 +36,7 @@ def _cross_entropy(logits: Tensor, label: float) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
 
 
-def _gradient_penalty(discriminator: Discriminator, real: Tensor, fake: Tensor) -> Tensor:
+def _gradient_penalty(discriminator: Judge, real: Tensor, fake: Tensor) -> Tensor:
     share = torch.rand(len(real), 1, 1, 1, device=real.device)
     between = (share * real + (1 - share) * fake).requires_grad_()
     scores = discriminator(between).reshape(len(real), -1).mean(1)

@@ -19,6 +19,10 @@ class Marked(NamedTuple):
     """[B, T, 3, S, S] levels, before rounding."""
     embedding: Embedding
     """Of the B x T frames."""
+    losses: dict[str, Tensor]
+    """The scheme's own."""
+    opening: Tensor | float = 1.0
+    """How many times stronger than usual each frame is meant to be. The picture losses leave that out."""
 
 
 class Training(Protocol):
@@ -37,9 +41,6 @@ class Training(Protocol):
 
     def read(self, evidence: Tensor, batch: Batch, routes: list[Route]) -> tuple[Tensor, dict[str, Tensor]]:
         """Logits [B, T, length] from the decoder's evidence, and the scheme's own losses on it."""
-
-    def picture_losses(self, change: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """The scheme's own losses on the change in RGB."""
 
 
 def to_tensors(batch: Sample, device: torch.device | str) -> Batch:

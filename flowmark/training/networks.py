@@ -31,7 +31,8 @@ class Pass(NamedTuple):
     posed_mask: Tensor
     unmarked_mask: Tensor | None
     """Decoded from each clip's first frame without the mark."""
-    reading_losses: dict[str, Tensor]
+    scheme_losses: dict[str, Tensor]
+    opening: Tensor | float
 
 
 class Networks(nn.Module):
@@ -48,7 +49,9 @@ class Networks(nn.Module):
         frames, signs = batch["frames"], batch["signs"]
         shape, length = frames.shape[:2], frames.shape[1]
         with half_precision(frames.device):
-            residual, embedding = self._scheme.mark(self.embedder, batch, use_dark_mask, hold=1)
+            residual, embedding, marking_losses, opening = self._scheme.mark(
+                self.embedder, batch, use_dark_mask, hold=1
+            )
         change = self._scheme.stored(residual)
         clean = frames + change
         coded = self._scheme.through_codec(change, batch) if any(route.codec for route in routes) else clean
@@ -64,12 +67,13 @@ class Networks(nn.Module):
         masks = embedding.mask.detach().unflatten(0, shape)
         posed = torch.cat([m if r.pose is None else warp(m, r.pose) for m, r in zip(masks, routes, strict=True)])
         accuracy = (logits.sum(1) * signs[:, 0] > 0)[:, : -self.config.index_chips].float().mean()
-        return Pass(embedding, change, logits, accuracy, decoded_mask, posed, unmarked_mask, reading_losses)
+        scheme_losses = marking_losses | reading_losses
+        return Pass(embedding, change, logits, accuracy, decoded_mask, posed, unmarked_mask, scheme_losses, opening)
 
     def cheap_losses(self, result: Pass, batch: Batch, coverage: float) -> dict[str, Tensor]:
         """The unweighted losses of every step, by the name of their weight in `Objective`."""
         # These losses depend on the difference alone, so they can take it as the marked version of black.
-        marked = to_rgb(result.change + result.change.new_tensor(_BLACK).view(3, 1, 1))
+        marked = to_rgb(result.change / result.opening + result.change.new_tensor(_BLACK).view(3, 1, 1))
         original = marked.new_zeros(()).expand_as(marked)
         terms = {
             "mask_ratio": losses.mask_ratio_loss(result.embedding.mask, coverage),
@@ -81,4 +85,4 @@ class Networks(nn.Module):
         }
         if result.unmarked_mask is not None:
             terms["unmarked_mask"] = losses.mask_loss(result.unmarked_mask, torch.zeros_like(result.unmarked_mask))
-        return terms | result.reading_losses | self._scheme.picture_losses(marked, batch)
+        return terms | result.scheme_losses

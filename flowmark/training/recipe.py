@@ -9,8 +9,9 @@ from typing import Any
 from flowmark.errors import InputError
 from flowmark.format.carriers import GRID
 from flowmark.format.payload import WORD_BITS
-from flowmark.model.config import COMPACT, PAPER, PAPER_SMALL, ModelConfig, checked_settings
+from flowmark.model.config import COMPACT, PAPER, PAPER_SMALL, ModelConfig, Tuning, checked_settings
 from flowmark.schemes import scheme_of
+from flowmark.training.clips import CLIP_FRAMES
 
 # Stored only when changed. A run is known by a hash of its settings, so older runs would otherwise begin again.
 _UNSTATED = {
@@ -30,6 +31,15 @@ _UNSTATED = {
     "unmarked_mask": 0.0,
     "warm_start_accuracy": None,
     "warm_start_ramp": 1,
+    "sees_scene": False,
+    "tuning": asdict(Tuning()),
+    "trace": 0.0,
+    "platform_share": 0.0,
+    "tunes_mask": False,
+    "coded_frames": CLIP_FRAMES,
+    "short_sides": (420, 1200),
+    "true_size_share": 0.0,
+    "drawn_share": 0.0,
 }
 _QUICK_PRESETS = {"h264": "medium", "h265": "superfast", "vp9": "8", "av1": "11"}
 _REAL_PRESETS = {"h264": "medium", "h265": "medium", "vp9": "2", "av1": "8"}
@@ -53,7 +63,9 @@ class Objective:
     margin: float = 0.0
     """Rewards a keyed model's signal-to-noise ratio, which is far less noisy to learn from than the bits."""
     smooth_excess: float = 0.0
-    """Penalises what a keyed model puts into smooth areas beyond their limit."""
+    """Penalises what a keyed model asks for beyond the limiter's grant, where it would otherwise stop learning."""
+    trace: float = 0.0
+    """Rewards a keyed model's gain in quiet areas, where the trace layer reads best."""
     target_psnr: float | None = None
     """If set, the pixel weight is steered so that the mark keeps this PSNR over the corpus."""
     costly_every: int = 1
@@ -101,6 +113,10 @@ class Stage:
     """In stage 3, the share of samples that skip the codec and rehearse stage 2, so that it is not forgotten."""
     stacked_share: float = 0.0
     """In stage 3, the share of samples that get stage 2's distortions on top of the codec."""
+    platform_share: float = 0.0
+    """In stage 3, the share of clips that get a first encode and are scaled down, before their codec."""
+    tunes_mask: bool = False
+    """Whether the mask predictor goes on learning after stage 1."""
     grey_share: float = 0.0
     """The share of distorted samples that also lose their colour, so that the decoder can read luma alone."""
     codecs: tuple[tuple[str, float, float, float], ...] = (
@@ -153,7 +169,7 @@ class Stage:
 
     @property
     def trains_mask_predictor(self) -> bool:
-        return self.number == 1
+        return self.number == 1 or self.tunes_mask
 
     def codec_preset(self, codec: str) -> str:
         return (_QUICK_PRESETS if self.quick_codecs else _REAL_PRESETS)[codec]
@@ -181,10 +197,20 @@ class Recipe:
     seed: int = 0
     word_bits: int = WORD_BITS
     """A keyed model can train on a word of another length, dealt over the same carriers. Its marks still have 112."""
+    coded_frames: int = CLIP_FRAMES
+    """The length of the clips that stage 3 gives to codecs."""
+    short_sides: tuple[int, int] = (420, 1200)
+    """A window is cut as if from a frame whose short side is in this range..."""
+    true_size_share: float = 0.0
+    """...except in this share of video samples, which keep their frame's own size."""
+    drawn_share: float = 0.0
+    """The share of samples that are drawn slides, editors and cartoons in place of the corpus's."""
 
     def __post_init__(self) -> None:
         if [stage.number for stage in self.stages] not in ([1, 2, 3], [1, 2, 3, 4]):
             raise InputError("A recipe needs stages 1, 2 and 3, and optionally 4, in that order.")
+        if not 2 <= self.coded_frames <= CLIP_FRAMES:
+            raise InputError(f"coded_frames must be from 2 to {CLIP_FRAMES}, not {self.coded_frames}.")
         windows, lengths = scheme_of(self.model).windows, scheme_of(self.model).word_lengths
         if self.window not in windows:
             raise InputError(f"This model's window must be one of {windows}, not {self.window}.")
@@ -253,15 +279,16 @@ def _paper_small() -> Recipe:
 
 def _compact() -> Recipe:
     objective = Objective(
-        mask_ratio=5.0,
+        mask_ratio=0.5,
         pixel=8e3,
         temporal_change=300.0,
         adversarial=0.05,
         bits=0.5,
-        mask=0.2,
+        mask=0.0,
         coverage=0.95,
         margin=1.0,
-        smooth_excess=1.0,
+        smooth_excess=0.03,
+        trace=0.06,
         target_psnr=50.0,
         costly_every=32,
         costly_side=64,
@@ -280,7 +307,9 @@ def _compact() -> Recipe:
         rehearsal_share=0.12,
         stacked_share=0.12,
         grey_share=0.04,
-        codecs=(("h264", 14, 22, 40), ("h265", 2, 28, 40), ("vp9", 1, 32, 50), ("av1", 1, 32, 50)),
+        codecs=(("h264", 14, 24, 48), ("h265", 3, 28, 46), ("vp9", 1, 32, 56), ("av1", 0.5, 32, 56)),
+        platform_share=0.3,
+        tunes_mask=True,
         stall_steps=300,
         reuse=4,
         snapshot_every=100,
@@ -290,7 +319,8 @@ def _compact() -> Recipe:
     )
     second = replace(first, number=2, steps=300, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
     third = replace(first, number=3, steps=10_000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
-    return Recipe("compact", COMPACT, objective, (first, second, third), window=GRID // 2)
+    data: dict[str, Any] = {"coded_frames": 8, "short_sides": (300, 1200), "true_size_share": 0.5, "drawn_share": 0.06}
+    return Recipe("compact", COMPACT, objective, (first, second, third), window=GRID // 2, **data)
 
 
 def _smoke() -> Recipe:

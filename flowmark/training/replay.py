@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from flowmark.training.recipe import Stage
-from flowmark.training.samples import Sample
+from flowmark.training.samples import PER_FRAME, Sample
 
 _POOL_BATCHES = 48
-_PER_FRAME = ("frames", "sent", "received", "signs", "index_tiles")
 
 
 def stack(samples: Sequence[Sample]) -> Sample:
@@ -32,4 +31,4 @@ def replay(samples: Iterator[Sample], stage: Stage, rng: np.random.Generator) ->
 
 def _some_frames(sample: Sample, count: int, rng: np.random.Generator) -> Sample:
     kept = np.sort(rng.permutation(len(sample["frames"]))[:count])
-    return {name: values[kept] if name in _PER_FRAME else values for name, values in sample.items()}
+    return {name: values[kept] if name in PER_FRAME else values for name, values in sample.items()}

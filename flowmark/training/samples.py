@@ -11,30 +11,44 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 
 from flowmark.format.carriers import GRID
+from flowmark.marking.scene import Scene, SceneFollower
 from flowmark.media import planes
 from flowmark.media.picture import Picture
 from flowmark.media.reader import read_pictures
 from flowmark.media.round_trip import EXACT_CONVERSION
 from flowmark.schemes import scheme_of
+from flowmark.training.drawn import KINDS
 from flowmark.training.recipe import Recipe, Stage
 
 Sample = dict[str, np.ndarray]
-"""`frames` [T, 3, S, S] grids, `signs` [T, length], `phases` [ring, slot], `word_tile`, `index_tiles` [T, 64, 64]."""
+"""`frames` [T, 3, S, S] grids, `scenes` [T, 4], `signs` [T, length], and what the scheme draws of the message."""
+PER_FRAME = ("frames", "scenes", "sent", "received", "signs", "index_tiles")
 
 _FRAME_SHAPES = ((16, 9), (16, 9), (16, 9), (9, 16), (4, 3), (1, 1))
-_SHORT_SIDES = (420, 1200)
 _MAX_PAN_PIXELS = 2.0
+_HELD_SHARE = 0.3
+_OPENING_SHARE = 0.6
 
 
 def make_sample(data: bytes, recipe: Recipe, stage: Stage, rng: np.random.Generator) -> Sample:
-    clip = native_clip(data, stage.frames, recipe, rng)
-    return {"frames": windows(clip, recipe.window), **random_message(recipe, stage.frames, rng)}
+    return sample_of(native_clip(data, stage.frames, recipe, rng), recipe, rng)
 
 
-def random_message(recipe: Recipe, frames: int, rng: np.random.Generator) -> Sample:
+def sample_of(clip: Sequence[av.VideoFrame], recipe: Recipe, rng: np.random.Generator) -> Sample:
+    """The clip either opens a shot or lies within one."""
+    opens, pictures = bool(rng.random() < _OPENING_SHARE), [Picture(frame) for frame in clip]
+    follow = SceneFollower(start_at_cut=opens, picture_share=(recipe.window / GRID) ** 2)
+    lead_in = [] if opens else pictures[:0:-1]
+    scenes = [follow(picture, picture.glance()) for picture in lead_in + pictures][len(lead_in) :]
+    return {"frames": windows(clip, recipe.window), **random_message(recipe, len(clip), rng, scenes)}
+
+
+def random_message(recipe: Recipe, frames: int, rng: np.random.Generator, scenes: Sequence[Scene] = ()) -> Sample:
+    scenes = scenes or [Scene()] * frames
     word = rng.choice(np.array([-1, 1], np.float32), recipe.word_bits)
     chips = rng.choice(np.array([-1, 1], np.float32), (frames, recipe.model.index_chips))
-    return {"signs": np.hstack([np.tile(word, (frames, 1)), chips])} | scheme_of(recipe.model).drawn(word, chips, rng)
+    message = {"signs": np.hstack([np.tile(word, (frames, 1)), chips]), "scenes": np.array(scenes, np.float32)}
+    return message | scheme_of(recipe.model).drawn(word, chips, scenes[0].smallness, rng)
 
 
 def windows(frames: Sequence[av.VideoFrame], side: int) -> np.ndarray:
@@ -43,16 +57,21 @@ def windows(frames: Sequence[av.VideoFrame], side: int) -> np.ndarray:
 
 
 def native_clip(data: bytes, frames: int, recipe: Recipe, rng: np.random.Generator) -> list[av.VideoFrame]:
-    """Frames that each fill one window, in yuv420p. A still is panned across; a short clip is looped."""
-    with closing(read_pictures(io.BytesIO(data))) as reader:
-        pictures = list(islice(reader, frames))
+    """Frames that each fill one window, in yuv420p. A still is held or panned across; a short clip is looped."""
+    if recipe.drawn_share and rng.random() < recipe.drawn_share:
+        draw = KINDS[rng.integers(len(KINDS))]
+        pictures = [Picture.from_rgb(rgb) for rgb in draw(_usual_size(recipe, rng), frames, rng)]
+    else:
+        with closing(read_pictures(io.BytesIO(data))) as reader:
+            pictures = list(islice(reader, frames))
     whole = recipe.window == GRID
     sources = [_planes(picture, GRID if whole else None) for picture in pictures]
     height, width = sources[0][0].shape
-    size = (width, height) if whole else _window_size(width, height, recipe.window, rng)
+    size = (width, height) if whole else _window_size(width, height, len(pictures) > 1, recipe, rng)
     room = np.array([width - size[0], height - size[1]])
     corner = rng.integers(room // 2 + 1) * 2
-    pan = rng.uniform(-1, 1, 2) * _MAX_PAN_PIXELS * rng.random() * (len(pictures) == 1 and not whole)
+    is_panned = len(pictures) == 1 and not whole and rng.random() > _HELD_SHARE
+    pan = rng.uniform(-1, 1, 2) * _MAX_PAN_PIXELS * rng.random() * is_panned
     mirrored = rng.random() < 0.5
     return [_cut(sources[n % len(sources)], corner + n * pan, size, mirrored) for n in range(frames)]
 
@@ -73,10 +92,16 @@ def _planes(picture: Picture, side: int | None) -> list[np.ndarray]:
     return planes.components(converted)
 
 
-def _window_size(width: int, height: int, window: int, rng: np.random.Generator) -> tuple[int, int]:
-    """The native pixels that a window covers in a frame of some usual shape and size."""
+def _usual_size(recipe: Recipe, rng: np.random.Generator) -> tuple[int, int]:
     shape = np.array(_FRAME_SHAPES[rng.integers(len(_FRAME_SHAPES))])
-    wanted = shape / shape.min() * rng.uniform(*_SHORT_SIDES) * window / GRID
+    across, down = (int(length) // 2 * 2 for length in shape / shape.min() * rng.uniform(*recipe.short_sides))
+    return across, down
+
+
+def _window_size(width: int, height: int, is_video: bool, recipe: Recipe, rng: np.random.Generator) -> tuple[int, int]:
+    """The native pixels that a window covers: in the video's own frame, or in one of some usual shape and size."""
+    frame_size = (width, height) if is_video and rng.random() < recipe.true_size_share else _usual_size(recipe, rng)
+    wanted = np.array(frame_size) * recipe.window / GRID
     wanted *= min(1, width / wanted[0], height / wanted[1])
     across, down = (max(int(length) // 2 * 2, 16) for length in wanted)
     return across, down

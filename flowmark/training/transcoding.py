@@ -10,28 +10,29 @@ import av
 import numpy as np
 import safetensors.torch
 import torch
+from av.video.reformatter import VideoReformatter
 
 from flowmark.media import planes
 from flowmark.media.round_trip import CodecName, round_trip
 from flowmark.model.blocks import half_precision
 from flowmark.model.embedder import Embedder
-from flowmark.training.clips import CLIP_FRAMES
 from flowmark.training.distortions import drop_frames, window_average
 from flowmark.training.marking import mark_clips, to_tensors
 from flowmark.training.recipe import Recipe, Stage
-from flowmark.training.samples import Sample, native_clip, random_message, windows
+from flowmark.training.samples import PER_FRAME, Sample, native_clip, sample_of, windows
 
 SNAPSHOT_STEP = "step"
 _TEMPORAL_EDIT_SHARE = 0.2
 _MILDEST_CRF = 18
 _HELD_FRAMES = 4
-_PER_FRAME = ("frames", "sent", "received", "signs", "index_tiles")
+_PLATFORM_SCALES = (0.35, 0.8)
+_PLATFORM_CRF_CUT = 6
 
 
 def decode(data: bytes, recipe: Recipe, rng: np.random.Generator) -> tuple[list[av.VideoFrame], Sample]:
     """A row's frames as the codec will get them, and the same as grids with a random message."""
-    clip = native_clip(data, CLIP_FRAMES, recipe, rng)
-    return clip, random_message(recipe, CLIP_FRAMES, rng) | {"frames": windows(clip, recipe.window)}
+    clip = native_clip(data, recipe.coded_frames, recipe, rng)
+    return clip, sample_of(clip, recipe, rng)
 
 
 class SnapshotEmbedder:
@@ -63,13 +64,16 @@ def transcode(clip: list[av.VideoFrame], marked: Sample, stage: Stage, rng: np.r
 
     severity = stage.severity(int(marked["snapshot_step"]))
     codec, crf = _draw_codec(stage, severity, rng)
+    if rng.random() < stage.platform_share * severity:
+        clip, crf = _as_a_platform_gets_it(clip, rng), max(crf - _PLATFORM_CRF_CUT, _MILDEST_CRF)
     decoded = round_trip(clip, codec, crf, preset=stage.codec_preset(codec)).frames
     received = _edit_in_time(windows(decoded, marked["frames"].shape[-1]), codec, severity, rng)
 
     # Twice the frames that a step uses, so that a reused sample is not quite the same twice.
-    kept = np.sort(rng.permutation(len(clip))[: 2 * stage.frames])
+    # The keyframe is one of them: under heavy compression it holds nearly all that is left.
+    kept = np.sort(np.append(0, 1 + rng.permutation(len(clip) - 1))[: 2 * stage.frames])
     sample = marked | {"received": received}
-    return {name: values[kept] if name in _PER_FRAME else values for name, values in sample.items()}
+    return {name: values[kept] if name in PER_FRAME else values for name, values in sample.items()}
 
 
 class Transcoder:
@@ -83,6 +87,14 @@ class Transcoder:
     def __call__(self, data: bytes, rng: np.random.Generator) -> Sample:
         clip, sample = decode(data, self._recipe, rng)
         return transcode(clip, sample | self._embedder.mark(sample), self._stage, rng)
+
+
+def _as_a_platform_gets_it(clip: list[av.VideoFrame], rng: np.random.Generator) -> list[av.VideoFrame]:
+    """Encoded as `embed` would, and scaled down to a rung of a ladder."""
+    scale, reformatter = rng.uniform(*_PLATFORM_SCALES), VideoReformatter()
+    width, height = (max(2 * round(side * scale / 2), 16) for side in (clip[0].width, clip[0].height))
+    released = round_trip(clip, "h264", _MILDEST_CRF, preset="veryfast").frames
+    return [reformatter.reformat(frame, width, height, interpolation="BICUBIC", threads=1) for frame in released]
 
 
 def _draw_codec(stage: Stage, severity: float, rng: np.random.Generator) -> tuple[CodecName, float]:

@@ -38,8 +38,8 @@ def validate(networks: Networks, stage: Stage, batches: Iterable[Batch]) -> dict
     figures = []
     for batch in batches:
         clean = _run(networks, stage, batch, Route(), rng, unmarked=True)
-        marked = batch["frames"] + clean.change
-        row = {"psnr": -10 * (pixel_loss(to_rgb(marked), to_rgb(batch["frames"])) + 1e-12).log10()}
+        marked, settled = (batch["frames"] + change for change in (clean.change, clean.change / clean.opening))
+        row = {"psnr": -10 * (pixel_loss(to_rgb(settled), to_rgb(batch["frames"])) + 1e-12).log10()}
         row |= _mask_figures(clean) | {"bit_accuracy/clean": clean.accuracy}
         for name, route in routes.items():
             row[f"bit_accuracy/{name}"] = _run(networks, stage, batch, route, rng).accuracy

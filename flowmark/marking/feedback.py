@@ -24,14 +24,14 @@ class Feedback:
         self._log_margin = 0.0
         self._readings = 0
 
-    def update(self, readings: np.ndarray, boost: float) -> None:
-        """Learn from the slots, in units of noise, of a frame marked at `boost` times this strength."""
+    def update(self, readings: np.ndarray) -> None:
+        """Learn from the slots, in units of noise, of a frame marked with these settings."""
         margins = readings * self._symbols
         response = max(float(margins @ self.emphasis) / SLOTS, 0.3)
         self._readings += 1
         share = 1 / min(self._readings, _MEMORY)
         self._push += share * (margins / response - self.emphasis - self._push)
-        self._log_margin += share * (np.log(response / self.strength / boost) - self._log_margin)
+        self._log_margin += share * (np.log(response / self.strength) - self._log_margin)
 
         tuning = self._tuning
         emphasis = np.clip(1 - tuning.cancellation * self._push, *_EMPHASIS_RANGE)

@@ -27,7 +27,7 @@ def check_strength(strength: float) -> None:
 class Marker:
     """Call it on each picture in display order. A `still` has no index, and spends all its energy on the ID.
 
-    `strength` may be changed between pictures, and then holds from the next look.
+    `strength` may be changed between pictures.
     """
 
     def __init__(

@@ -19,7 +19,7 @@ from flowmark.reading.geometry import PoseFinder
 
 _FRAMES_PER_GAIN = 4
 _FRAMES_PER_READING = (12, 48)
-_SETTLED = 1.001
+_SLIGHT = 0.005
 
 
 class Moment(NamedTuple):
@@ -54,6 +54,8 @@ class KeyedResiduals:
         self._model, self._tuning, self._word_signs, self._still = model, model.config.tuning, signs(word), still
         self._carriers, self._trace = Carriers.of(key), TraceLayer(key, word)
         self._finder = PoseFinder(self._carriers, model.config.word_spectrum)
+        self._scale = (0.0, 0.0)
+        """The strength and the opening factor of the gain in use."""
 
     def look(self, picture: Picture, moment: Moment) -> None:
         age, grid = moment.frames_into_shot, picture.grid()
@@ -61,54 +63,40 @@ class KeyedResiduals:
             self._feedback = Feedback(slot_symbols(self._word_signs), self._tuning)
             self._gain_due = self._reading_due = 0
         self._signs = plane_signs(picture)[:, None, None]
-        self._hidden = path.hiding_power(np, grid[0], self._tuning)
+        self._hidden = path.hiding_power(np, grid[0], moment.scene, self._tuning).astype(np.float32)
         if age >= self._gain_due:
             self._gain_due = age + _FRAMES_PER_GAIN
-            self._plan(grid, moment)
-        self._limit(settled := moment._replace(scene=moment.scene._replace(frames_since_cut=np.inf)))
+            self._plan(grid, moment.scene)
+        self._traced: np.ndarray | None = None
         if age >= self._reading_due:
             self._reading_due = age + int(np.clip(age, *_FRAMES_PER_READING))
+            settled = moment._replace(scene=moment.scene._replace(frames_since_cut=np.inf), strength=1.0)
             evidence = self._model.decode((grid + np.rint(self.residual(settled)))[None]).evidence[0, 0]
-            self._feedback.update(self._finder.margins(evidence, np.zeros(2)), moment.strength)
+            self._feedback.update(self._finder.margins(evidence, np.zeros(2)))
             # Later readings change little, and can wait for the next look.
             if age == 0:
-                self._plan(grid, moment)
-                self._limit(settled)
+                self._plan(grid, moment.scene)
+                self._traced = None
 
     def residual(self, moment: Moment) -> np.ndarray:
-        if self._trace.pattern(moment.number) is not self._traced:
-            self._compose(moment.number)
-            self._limit(moment)
-        elif self._is_opening or self._opens(moment):
-            self._limit(moment)
+        scene = moment.scene._replace(frames_since_cut=np.inf) if self._still else moment.scene
+        # Strength raises the limits too.
+        scene = scene._replace(level_cost=scene.level_cost / moment.strength**2)
+        trace, scale = self._trace.pattern(moment.number), (moment.strength, path.opening_factor(scene, self._tuning))
+        if is_new := trace is not self._traced or scale[0] != self._scale[0]:
+            self._traced, self._steady = trace, self._word + np.float32(self._patterns.trace_rms) * trace
+            self._highest = path.highest_gain(np, self._hidden, self._steady, self._patterns.index_rms, scene)
+        if is_new or abs(scale[1] - self._scale[1]) > _SLIGHT:
+            gain = path.limited(moment.strength * self._wanted, self._highest, scene, self._tuning)
+            self._gain, self._scale = cv2.resize(gain, (GRID, GRID)), scale
         index = np.tile(self._patterns.index(moment.chips), GRID // TILE)
         return self._signs * (self._gain * (self._steady.reshape(-1, TILE, GRID) + index).reshape(GRID, GRID))
 
-    def _opens(self, moment: Moment) -> bool:
-        return not self._still and path.opening_factor(moment.scene, self._tuning) > _SETTLED
-
-    def _plan(self, grid: np.ndarray, moment: Moment) -> None:
-        scene = moment.scene
+    def _plan(self, grid: np.ndarray, scene: Scene) -> None:
         self._patterns = Patterns(self._model.config, self._carriers, scene.smallness, with_index=not self._still)
         self._word = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
-        self._compose(moment.number)
         gain = path.floored(np, self._model.embed(grid[None], self._word[None, None], scene).output[0, 0], self._tuning)
         self._wanted = gain * (self._feedback.strength * (self._tuning.still_level if self._still else 1))
-
-    def _compose(self, number: int) -> None:
-        self._traced = self._trace.pattern(number)
-        self._steady = self._word + np.float32(self._patterns.trace_rms) * self._traced
-        self._energy = path.pattern_energy(np, self._steady, self._patterns.index_rms)
-
-    def _limit(self, moment: Moment) -> None:
-        self._is_opening, strength = self._opens(moment), moment.strength
-        # Strength raises the limits too.
-        scene = moment.scene._replace(
-            level_cost=moment.scene.level_cost / strength**2,
-            frames_since_cut=moment.scene.frames_since_cut if self._is_opening else np.inf,
-        )
-        gain = path.limited_gain(np, strength * self._wanted, self._hidden, self._energy, scene, self._tuning)
-        self._gain = cv2.resize(gain, (GRID, GRID))
 
 
 class LearnedResiduals:

@@ -20,7 +20,7 @@ class Scene(NamedTuple):
     """Numbers for one frame, or in training tensors [N, 1, 1, 1]."""
 
     smallness: Any = 0.0
-    """How many times 720p's pixels were halved. The pattern scales with the picture, and codecs keep less fine detail."""
+    """How many times 720p's pixels were halved. The pattern gets finer too, and codecs keep less of it."""
     motion: Any = _FIRST_MOTION
     """The shot's recent mean change from frame to frame, in levels."""
     level_cost: Any = 2.0

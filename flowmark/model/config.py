@@ -18,9 +18,12 @@ SPECTRUM_KNOTS = (0.06, 0.08, 0.11, 0.14, 0.2, 0.27)
 
 @dataclass(frozen=True)
 class Tuning:
-    """What stands between a keyed model's networks and the picture. Energies are mean squared RGB levels."""
+    """What stands between a keyed model's networks and the picture. Energies are mean squared RGB levels.
 
-    level: float = 1.8
+    The defaults serve model folders of format 1, which store none.
+    """
+
+    level: float = 1.4
     """A factor on the embedder's gain."""
     least_gain: float = 0.2
     """The lowest RMS of that gain over a picture."""
@@ -39,12 +42,15 @@ class Tuning:
     index_tilt: float = 0.75
     word_tilt: float = 0.0
     """For each halving below 720p, the amplitudes fall by this further power of the frequency."""
-    smooth_energy: float = 0.45
-    """The most that a block may get whose luma has a variance of..."""
+    smooth_energy: float = 0.34
+    """The most that a smooth block of a 720p picture may get..."""
+    smooth_growth: float = 1.32
+    """...and a factor for each halving of the pixels, down to one: large blotches show sooner."""
     smooth_variance: float = 5.0
+    """Of the luma, up to which a block is smooth..."""
     texture_worth: float = 3.0
     shading_worth: float = 0.05
-    """How far the variance within cells, and that between them, count as that."""
+    """...counting the variance within cells, and that between them, at no more than these."""
     ceiling: float = 1.5
     """The most that any block of a calm picture may get..."""
     masking_motion: float = 4.0
@@ -55,6 +61,22 @@ class Tuning:
     adaptation_range: tuple[float, float] = (0.85, 1.5)
     cancellation: float = 0.5
     """...and this share of the picture's own push on each bit is cancelled."""
+
+    def __post_init__(self) -> None:
+        for name in (
+            "level",
+            "least_gain",
+            "still_level",
+            "smooth_energy",
+            "smooth_variance",
+            "ceiling",
+            "masking_motion",
+        ):
+            if not getattr(self, name) > 0:
+                raise InputError(f"The tuning's {name} must be above 0, not {getattr(self, name)}.")
+        for name in ("opening_decay", "trace_share"):
+            if not 0 <= getattr(self, name) < 1:
+                raise InputError(f"The tuning's {name} must be at least 0 and under 1, not {getattr(self, name)}.")
 
 
 @dataclass(frozen=True)
@@ -164,4 +186,5 @@ COMPACT = ModelConfig(
     jnd=False,
     mask_decoder=False,
     sees_scene=True,
+    tuning=Tuning(level=1.8),
 )

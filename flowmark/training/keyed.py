@@ -41,12 +41,13 @@ class KeyedTraining:
         with torch.autocast(grids.device.type, enabled=False):
             held = torch.arange(frames) // hold
             gain = path.floored(torch, embedding.output, tuning).unflatten(0, (clips, -1))[:, held]
-            hidden = path.hiding_power(torch, grids[:, :, :1], tuning)[:, held]
             scene = Scene(*batch["scenes"][..., None, None, None].unbind(2))
-            steady = word + batch["trace"][:, None, None, :side, :side]
+            hidden = path.hiding_power(torch, batch["frames"][:, held * hold, :1], scene, tuning)
+            steady = (word + batch["trace"][:, None, None, :side, :side]).expand(-1, frames, -1, -1, -1)
             index = batch["index_tiles"][:, :, None]
-            energy = path.pattern_energy(torch, steady, index.square().mean((-2, -1), keepdim=True).sqrt())
-            limited = path.limited_gain(torch, gain, hidden, energy, scene, tuning)
+            index_rms = index.square().mean((-2, -1), keepdim=True).sqrt()
+            highest = path.highest_gain(torch, hidden, steady, index_rms, scene)
+            limited = path.limited(gain, highest, scene, tuning)
             residual = _in_planes(enlarge(limited, path.CELL) * (steady + index.tile(repeats)))
 
             opening = path.opening_factor(scene, tuning)

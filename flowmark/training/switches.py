@@ -5,6 +5,7 @@ from typing import Any
 
 from flowmark.training.recipe import Recipe
 
+_STRENGTH_UNDER_JND, _MASK_WEIGHT = 0.08, 0.2
 SWITCHES: dict[str, tuple[str, dict[str, Any]]] = {
     "dark mask": ("model", {"dark_mask": False}),
     "JND": ("model", {"jnd": False}),
@@ -17,6 +18,12 @@ SWITCHES: dict[str, tuple[str, dict[str, Any]]] = {
     "temporal change loss": ("objective", {"temporal_change": 0.0}),
     "LPIPS loss": ("objective", {"lpips": 0.0}),
 }
+
+
+def with_every_part(recipe: Recipe) -> Recipe:
+    """`compact` leaves some of them out, so an ablation starts by putting them back."""
+    model = replace(recipe.model, dark_mask=True, jnd=True, mask_decoder=True, strength=_STRENGTH_UNDER_JND)
+    return replace(recipe, model=model, objective=replace(recipe.objective, mask=_MASK_WEIGHT))
 
 
 def without(recipe: Recipe, name: str) -> Recipe:

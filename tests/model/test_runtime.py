@@ -24,7 +24,7 @@ def test_the_onnx_graphs_and_the_half_precision_weights_are_the_same_networks(so
     grids = np.stack([Picture.from_frame(frame).grid() for frame in frames_of(source, 2)])
     message = np.random.default_rng(0).normal(size=(2, 1, 256, 256)).astype("f4")
     onnx, torch = OnnxNetworks(SHIPPED), TorchNetworks(SHIPPED, "cpu")
-    for network, inputs in (("decoder", {}), ("embedder", {"message": message})):
+    for network, inputs in (("decoder", {}), ("embedder", {"message": message, "scene": np.ones((2, 2), "f4")})):
         a, b = (backend.run(network, grid=grids, **inputs)[-1 if inputs else 0] for backend in (onnx, torch))
         assert np.linalg.norm(a - b) < 0.05 * np.linalg.norm(a)
 
@@ -46,6 +46,6 @@ def test_a_newer_or_damaged_model_is_refused(tmp_path):
     (tmp_path / DECODER_GRAPH).write_bytes(b"broken")
     with pytest.raises(flowmark.InputError, match="damaged"):
         flowmark.Model(tmp_path, "cpu")
-    (tmp_path / CONFIG).write_text(json.dumps({"format": 2}))
-    with pytest.raises(flowmark.InputError, match="model format 2"):
+    (tmp_path / CONFIG).write_text(json.dumps({"format": 3}))
+    with pytest.raises(flowmark.InputError, match="model format 3"):
         flowmark.Model(tmp_path)

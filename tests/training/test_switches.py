@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from flowmark.training.networks import Networks
 from flowmark.training.recipe import Recipe, load_recipe
 from flowmark.training.replay import stack
 from flowmark.training.samples import make_sample, random_message
-from flowmark.training.switches import SWITCHES, without
+from flowmark.training.switches import SWITCHES, with_every_part, without
 from flowmark.training.trainer import Trainer
 
 COMPACT = load_recipe("compact")
+COMPLETE = with_every_part(COMPACT)
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +29,13 @@ def batch(rows):
 
 
 def test_a_recipe_without_the_newer_settings_is_stored_as_it_always_was():
-    assert COMPACT.to_dict() == json.loads((SHIPPED / RECIPE).read_text())
+    stored = json.loads((Path(__file__).parents[1] / "golden" / "model-1" / RECIPE).read_text())
+    assert Recipe.from_dict(stored).to_dict() == stored
 
 
 @pytest.mark.parametrize("name", SWITCHES)
 def test_a_switch_is_kept_in_the_stored_recipe(name):
-    assert Recipe.from_dict(without(COMPACT, name).to_dict()) == without(COMPACT, name) != COMPACT
+    assert Recipe.from_dict(without(COMPLETE, name).to_dict()) == without(COMPLETE, name) != COMPLETE
 
 
 @pytest.mark.parametrize(
@@ -52,9 +55,9 @@ def test_a_component_that_is_off_treats_every_place_alike(name, part, batch, rng
         networks.embedder.mask_predictor.layers[-1].bias.fill_(-9)
         return part(networks(to_tensors(batch, "cpu"), [Route()], rng, True))
 
-    off = output(without(COMPACT, name))
+    off = output(without(COMPLETE, name))
     assert off.min() == off.max() > 0
-    assert not torch.allclose(off, output(COMPACT))
+    assert not torch.allclose(off, output(COMPLETE))
 
 
 def test_without_distortions_the_last_stage_trains_on_clean_frames(rng):
@@ -74,6 +77,9 @@ def test_a_word_of_any_length_reads_back_from_its_pattern(bits, rng):
     ("build", "cause"),
     [
         (lambda: replace(COMPACT, word_bits=337), "from 1 to 336"),
+        (lambda: replace(COMPACT, coded_frames=17), "from 2 to 16"),
+        (lambda: replace(COMPACT.model.tuning, trace_share=1), "trace_share must be"),
+        (lambda: replace(COMPACT.model.tuning, level=0), "level must be above 0"),
         (lambda: replace(load_recipe("paper"), word_bits=48), "from 112 to 112"),
         (lambda: replace(COMPACT.stages[2], autoencoder="name"), "autoencoder_share is 0"),
         (lambda: replace(COMPACT.stages[2], clips_per_pass=0), "clips_per_pass must be above 0"),

@@ -53,10 +53,9 @@ def test_the_paper_preset_has_the_papers_size_and_schedule():
 
 
 @pytest.mark.slow
-def test_the_paper_preset_lowers_its_loss_on_a_fixed_batch(rows, rng, monkeypatch):
-    monkeypatch.setattr("flowmark.training.transcoding.CLIP_FRAMES", 2)
+def test_the_paper_preset_lowers_its_loss_on_a_fixed_batch(rows, rng):
     recipe = with_stages("paper", batch_size=1, frames=1, noise_delay=-1, noise_ramp=1, rehearsal_share=0)
-    trainer = Trainer(recipe, 3)
+    trainer = Trainer(replace(recipe, coded_frames=2), 3)
     batch = batch_for(trainer, rows, rng)
     first, last = trainer.step(batch), trainer.step(batch)
     assert last["loss/total"] < first["loss/total"]
@@ -72,9 +71,9 @@ def test_the_compact_model_reads_from_step_zero_and_improves(rows, rng):
     assert last["loss/total"] < first["loss/total"]
 
 
-def test_the_mask_predictor_learns_in_stage_1_only(rows, rng):
-    for stage, learns in ((1, True), (2, False), (3, False)):
-        trainer = Trainer(load_recipe("smoke"), stage)
+def test_the_mask_predictor_learns_after_stage_1_only_if_asked(rows, rng):
+    for stage, asked, learns in ((1, False, True), (2, False, False), (3, False, False), (3, True, True)):
+        trainer = Trainer(with_stages("smoke", tunes_mask=asked), stage)
         weight = trainer.networks.embedder.mask_predictor.layers[-1].weight
         before = weight.detach().clone()
         trainer.step(batch_for(trainer, rows, rng))
@@ -155,7 +154,7 @@ def test_accuracy_stuck_at_chance_stops_the_run(rows, rng):
 
 @pytest.mark.parametrize("codec", ["h264", "h265", "vp9", "av1"])
 def test_stage_3_sends_marked_frames_through_a_real_codec(codec, rows, rng):
-    recipe = with_stages("smoke", codecs=((codec, 1, 18, 18),))
+    recipe = with_stages("smoke", codecs=((codec, 1, 18, 18),), platform_share=0)
     transcoder = Transcoder(recipe)
     transcoder.load_snapshot(Trainer(recipe, 3).snapshot())
     sample = transcoder(rows[0], rng)
@@ -222,7 +221,7 @@ def test_smoke_reaches_lpips_the_discriminator_and_every_codec(rows, rng):
     assert {"loss/lpips", "loss/adversarial", "loss/discriminator"} <= logged
     figures = trainer.validate([stack([make_sample(rows[0], recipe, trainer.stage, rng)])])
     coded = {name.partition("/")[2] for name in figures if name.startswith("codec_accuracy/")}
-    assert coded == {"h264_crf31", "h265_crf34", "vp9_crf41", "av1_crf41"}
+    assert coded == {"h264_crf36", "h265_crf37", "vp9_crf44", "av1_crf44"}
 
 
 def test_a_misspelt_setting_is_named(tmp_path):

@@ -42,7 +42,7 @@ class Tuning:
     index_tilt: float = 0.75
     word_tilt: float = 0.0
     """For each halving below 720p, the amplitudes fall by this further power of the frequency."""
-    smooth_energy: float = 0.34
+    smooth_energy: float = 0.26
     """The most that a smooth block of a 720p picture may get..."""
     smooth_growth: float = 1.32
     """...and a factor for each halving of the pixels, down to one: large blotches show sooner."""
@@ -186,5 +186,5 @@ COMPACT = ModelConfig(
     jnd=False,
     mask_decoder=False,
     sees_scene=True,
-    tuning=Tuning(level=1.8),
+    tuning=Tuning(level=1.5),
 )

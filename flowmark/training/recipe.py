@@ -34,6 +34,7 @@ _UNSTATED = {
     "sees_scene": False,
     "tuning": asdict(Tuning()),
     "trace": 0.0,
+    "bitrate": 0.0,
     "platform_share": 0.0,
     "tunes_mask": False,
     "coded_frames": CLIP_FRAMES,
@@ -66,6 +67,8 @@ class Objective:
     """Penalises what a keyed model asks for beyond the limiter's grant, where it would otherwise stop learning."""
     trace: float = 0.0
     """Rewards a keyed model's gain in quiet areas, where the trace layer reads best."""
+    bitrate: float = 0.0
+    """Penalises what a keyed model's mark would add to a clip's size."""
     target_psnr: float | None = None
     """If set, the pixel weight is steered so that the mark keeps this PSNR over the corpus."""
     costly_every: int = 1
@@ -280,7 +283,7 @@ def _paper_small() -> Recipe:
 def _compact() -> Recipe:
     objective = Objective(
         mask_ratio=0.5,
-        pixel=8e3,
+        pixel=1.4e4,
         temporal_change=300.0,
         adversarial=0.05,
         bits=0.5,
@@ -289,7 +292,8 @@ def _compact() -> Recipe:
         margin=1.0,
         smooth_excess=0.03,
         trace=0.06,
-        target_psnr=50.0,
+        bitrate=0.35,
+        target_psnr=51.5,
         costly_every=32,
         costly_side=64,
         costly_frames=2,
@@ -304,10 +308,10 @@ def _compact() -> Recipe:
         pose_share=0.3,
         min_crop_area=0.45,
         max_degrees=10,
-        rehearsal_share=0.12,
-        stacked_share=0.12,
+        rehearsal_share=0.1,
+        stacked_share=0.1,
         grey_share=0.04,
-        codecs=(("h264", 14, 24, 48), ("h265", 3, 28, 46), ("vp9", 1, 32, 56), ("av1", 0.5, 32, 56)),
+        codecs=(("h264", 14, 20, 44), ("h265", 3, 24, 44), ("vp9", 1, 32, 56), ("av1", 0.5, 32, 56)),
         platform_share=0.3,
         tunes_mask=True,
         stall_steps=300,
@@ -318,8 +322,10 @@ def _compact() -> Recipe:
         checkpoint_every=1000,
     )
     second = replace(first, number=2, steps=300, learning_rate=2.5e-3, noise_delay=20, noise_ramp=100)
-    third = replace(first, number=3, steps=10_000, learning_rate=2e-3, noise_delay=20, noise_ramp=100, reuse=8)
-    data: dict[str, Any] = {"coded_frames": 8, "short_sides": (300, 1200), "true_size_share": 0.5, "drawn_share": 0.06}
+    third = replace(first, number=3, steps=15_000, learning_rate=8e-4, noise_delay=-1, noise_ramp=1)
+    # The mark is so faint in a sample that the decoder learns its noise by heart if it comes up more often.
+    third = replace(third, reuse=3, embedder_rate_share=2.0)
+    data: dict[str, Any] = {"coded_frames": 3, "short_sides": (300, 1200), "true_size_share": 0.5, "drawn_share": 0.06}
     return Recipe("compact", COMPACT, objective, (first, second, third), window=GRID // 2, **data)
 
 

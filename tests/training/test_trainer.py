@@ -221,7 +221,7 @@ def test_smoke_reaches_lpips_the_discriminator_and_every_codec(rows, rng):
     assert {"loss/lpips", "loss/adversarial", "loss/discriminator"} <= logged
     figures = trainer.validate([stack([make_sample(rows[0], recipe, trainer.stage, rng)])])
     coded = {name.partition("/")[2] for name in figures if name.startswith("codec_accuracy/")}
-    assert coded == {"h264_crf36", "h265_crf37", "vp9_crf44", "av1_crf44"}
+    assert coded == {"h264_crf32", "h265_crf34", "vp9_crf44", "av1_crf44"}
 
 
 def test_a_misspelt_setting_is_named(tmp_path):

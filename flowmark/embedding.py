@@ -23,6 +23,7 @@ from flowmark.media.picture import Picture
 from flowmark.media.reader import is_still, read_pictures, sample_grids, video_tracks
 from flowmark.media.rewrite import Encoding, Rewritten, rewrite
 from flowmark.model.runtime import Model, ModelSource, load_model
+from flowmark.schemes import scheme_of
 from flowmark.signing import Signer, check_signable, keep_manifest
 from flowmark.storage.atomic import atomic_output, write_errors_named
 from flowmark.storage.attributes import attributes_for
@@ -32,7 +33,6 @@ from flowmark.storage.location import FileName, Location
 
 BOOSTS = (1.0, 1.6, 2.5)
 """When the mark does not read back, it is written again this many times as strong as asked."""
-MARK_FORMAT = 1
 _SMALLEST_SIDE = 96
 _READ_BACK_PLACES = 4
 THOROUGH_STRIDE, THOROUGH_SAMPLES = 6, 48
@@ -245,7 +245,7 @@ def read_back(
         codec=written.codec,
         not_carried=tuple(written.not_carried),
         previous_id=previous_id if previous_id != video_id else None,
-        format=MARK_FORMAT,
+        format=scheme_of(model.config).mark_format,
         model=model.fingerprint,
         key_fingerprint=key.fingerprint,
     )

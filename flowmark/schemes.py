@@ -10,7 +10,7 @@ from numpy.random import Generator
 from flowmark.format.carriers import GRID, RINGS, SLOTS, TILE, Carriers, repeat
 from flowmark.format.patterns import Patterns
 from flowmark.format.payload import WORD_BITS, signs
-from flowmark.format.trace import random_pattern
+from flowmark.format.trace import LAYERED_FORMAT, random_pattern
 from flowmark.keys import Key
 from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
 from flowmark.model.config import POLARITY, ModelConfig
@@ -36,6 +36,9 @@ class Scheme(Protocol):
     """The sides of the pictures that it can train on."""
     word_lengths: ClassVar[range]
     """The lengths of word that it can train on."""
+
+    @property
+    def mark_format(self) -> int: ...
 
     def message(self, key: Key, word: np.ndarray) -> np.ndarray:
         """What the embedder takes beside one grid, with no index and no feedback."""
@@ -64,6 +67,10 @@ class Keyed:
     has_public_carriers: ClassVar[bool] = True
     windows: ClassVar[tuple[int, ...]] = (TILE, 2 * TILE, GRID)
     word_lengths: ClassVar[range] = range(1, RINGS * WORD_BITS + 1)
+
+    @property
+    def mark_format(self) -> int:
+        return LAYERED_FORMAT if self.config.tuning.trace_share else 1
 
     def message(self, key: Key, word: np.ndarray) -> np.ndarray:
         return repeat(Patterns(self.config, Carriers.of(key)).word(signs(word)))[None]
@@ -106,6 +113,7 @@ class Learned:
     has_public_carriers: ClassVar[bool] = False
     windows: ClassVar[tuple[int, ...]] = (GRID,)
     word_lengths: ClassVar[range] = range(WORD_BITS, WORD_BITS + 1)
+    mark_format: ClassVar[int] = 1
 
     def message(self, key: Key, word: np.ndarray) -> np.ndarray:
         return np.resize(signs(word), self.config.message_length)

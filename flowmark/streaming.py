@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from flowmark.detection import prove_grids
-from flowmark.embedding import BOOSTS, MARK_FORMAT, THOROUGH_SAMPLES, THOROUGH_STRIDE, Embedded, proved_margin
+from flowmark.embedding import BOOSTS, THOROUGH_SAMPLES, THOROUGH_STRIDE, Embedded, proved_margin
 from flowmark.errors import FlowMarkError, InputError, UnreadableMarkError
 from flowmark.format.payload import word_text
 from flowmark.keys import Key, KeySource, resolve_key
@@ -30,6 +30,7 @@ from flowmark.media.stills.reading import picture_format
 from flowmark.media.writing.encoders import Encoding
 from flowmark.media.writing.transcode import rewrite_video
 from flowmark.model.runtime import Model, ModelSource, load_model
+from flowmark.schemes import scheme_of
 from flowmark.storage.atomic import atomic_output
 from flowmark.storage.attributes import attributes_for
 from flowmark.storage.files import fetched, sha256_of
@@ -176,7 +177,8 @@ class _Marking:
 
     @property
     def _makers(self) -> dict[str, Any]:
-        return {"format": MARK_FORMAT, "model": self.model.fingerprint, "key_fingerprint": self.key.fingerprint}
+        mark_format = scheme_of(self.model.config).mark_format
+        return {"format": mark_format, "model": self.model.fingerprint, "key_fingerprint": self.key.fingerprint}
 
 
 class _Track:

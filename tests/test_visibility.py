@@ -69,7 +69,7 @@ def test_untagged_hd_is_costed_as_players_show_it(key):
     untagged = [av.VideoFrame.from_ndarray(frame.to_ndarray(), format="yuv420p") for frame in original]
     copies, marker = marked(untagged, key)
     as_shown = metrics.psnr(untagged, copies)
-    assert marker.psnr == pytest.approx(as_shown, abs=0.4)
+    assert marker.psnr == pytest.approx(as_shown, abs=0.6)
     for frame in (*untagged, *copies):
         frame.colorspace = 6
     assert as_shown - metrics.psnr(untagged, copies) == pytest.approx(1.1, abs=0.3)

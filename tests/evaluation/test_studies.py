@@ -32,11 +32,6 @@ def setup(sample_clip, model, tmp_path_factory):
     return Setup([Trial(first), Trial(second)], model, budget, corpus=first_clips(third, 1))
 
 
-@pytest.fixture
-def short_clips(monkeypatch):
-    monkeypatch.setattr("flowmark.training.transcoding.CLIP_FRAMES", 4)
-
-
 def by(rows, column):
     return {row[column]: row for row in rows}
 
@@ -88,7 +83,7 @@ def test_a_wider_network_is_counted_as_costlier(setup, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_ablation_repeats_only_its_baseline(setup, short_clips, monkeypatch):
+def test_the_ablation_repeats_only_its_baseline(setup, monkeypatch):
     monkeypatch.setattr(ablation, "SWITCHES", ["JND"])
     rows = ablation.run(replace(setup, budget=replace(setup.budget, seeds=2))).rows
     assert [(row["without"], row["seed"]) for row in rows] == [("nothing", 0), ("nothing", 1), ("JND", 0)]
@@ -96,7 +91,7 @@ def test_the_ablation_repeats_only_its_baseline(setup, short_clips, monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_longer_message_reads_worse(setup, short_clips, monkeypatch):
+def test_a_longer_message_reads_worse(setup, monkeypatch):
     monkeypatch.setattr(message_length, "LENGTHS", (32, 320))
     short, long = message_length.run(setup).rows
     assert short["robust_accuracy"] > long["robust_accuracy"] + 0.05 > 0.55
@@ -122,7 +117,7 @@ def test_an_informed_attacker_removes_and_copies_a_mark_without_the_key(setup):
 
 
 @pytest.mark.slow
-def test_reconstruction_is_measured_before_and_after_stage_4(setup, short_clips, autoencoder, monkeypatch):
+def test_reconstruction_is_measured_before_and_after_stage_4(setup, autoencoder, monkeypatch):
     monkeypatch.setattr(attacks, "_averaging", lambda *_: [])
     monkeypatch.setattr(attacks, "AUTOENCODER_SIDES", (256,))
     tuning = replace(setup, autoencoder=autoencoder, budget=replace(setup.budget, tuning_steps=1))

@@ -81,12 +81,12 @@ def test_drawn_footage_has_flat_areas_and_hard_edges(draw, rng):
     assert (steps == 0).mean() > 0.5 and steps.max() > 60
 
 
-def test_a_platforms_downscale_takes_more_of_the_mark_than_a_first_encode(rows):
-    def survival(platform_share):
+def test_a_platforms_downscale_and_second_encode_add_to_the_damage(rows):
+    def damage(platform_share):
         recipe = with_stages("smoke", codecs=(("h264", 1, 18, 18),), platform_share=platform_share, noise_delay=-9)
         transcoder = Transcoder(recipe)
         transcoder.load_snapshot(Trainer(recipe, 3).snapshot())
         sample = transcoder(rows[0], np.random.default_rng(1))
-        return np.vdot(sample["received"] - sample["frames"], sample["sent"]) / np.vdot(sample["sent"], sample["sent"])
+        return np.std(sample["received"] - sample["frames"] - sample["sent"])
 
-    assert 0 < survival(1) < survival(0)
+    assert damage(1) > 1.2 * damage(0)

@@ -16,11 +16,12 @@ from flowmark.training.clips import first_clips
 from flowmark.training.recipe import Recipe, Stage, load_recipe
 from flowmark.training.replay import replay, stack
 from flowmark.training.samples import Sample, native_clip, random_message, windows
+from flowmark.training.switches import with_every_part
 from flowmark.training.trainer import Trainer
 from flowmark.training.transcoding import Transcoder
 
 # At compact's own settings, so short a run would hardly call LPIPS, and its mask would stay on everywhere.
-_COSTLY_EVERY, _FIRST_RATE = 8, 8e-3
+_COSTLY_EVERY, _FIRST_RATE, _MASK_RATIO_WEIGHT = 8, 8e-3, 5.0
 _CODEC_REUSE = 16
 _TRAINED_PER_MEASURED = 4
 _MEASURED_TOGETHER = 4
@@ -39,12 +40,12 @@ def shortened(stage: Stage, steps: int) -> Stage:
 
 
 def short_recipe(setup: Setup) -> Recipe:
-    """`compact`, with half of the budget's steps in stage 1 and a quarter in each of the others."""
-    compact = load_recipe("compact")
+    """`compact` with all the paper's parts, half of the budget's steps in stage 1 and a quarter in each other."""
+    compact = with_every_part(load_recipe("compact"))
     (first, *later), quarter = compact.stages, max(setup.budget.steps // 4, 1)
     first = shortened(replace(first, learning_rate=_FIRST_RATE), setup.budget.steps - 2 * quarter)
     stages = (first, *(shortened(stage, quarter) for stage in later))
-    objective = replace(compact.objective, costly_every=_COSTLY_EVERY)
+    objective = replace(compact.objective, costly_every=_COSTLY_EVERY, mask_ratio=_MASK_RATIO_WEIGHT)
     return replace(compact, stages=stages, objective=objective, seed=setup.seed)
 
 

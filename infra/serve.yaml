@@ -5,7 +5,7 @@
 http_options:
   host: 0.0.0.0 # Replicas refuse to start on this address without FLOWMARK_TOKEN.
   port: 8000
-controller_options: # Makes the proxies stream uploads. It counts only when Serve first starts on a cluster.
+controller_options: # Makes the proxies pace uploads and downloads. It counts only when Serve first starts on a cluster.
   runtime_env:
     env_vars:
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: pipelines.service.proxy:pace

@@ -63,7 +63,7 @@ def connected() -> Cluster:
     import ray.data
 
     alive = [node for node in ray.nodes() if node["Alive"]]
-    embedded = any(private_ray.LABEL in node["Labels"] for node in alive)
+    embedded = is_private()
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL if embedded else logging.WARNING)
@@ -80,6 +80,12 @@ def connected() -> Cluster:
         cores=int(sum(cpus for cpus, _ in present.elements())) // (private_ray.CPUS_PER_CORE if embedded else 1),
         nodes=nodes,
     )
+
+
+def is_private() -> bool:
+    import ray
+
+    return any(private_ray.LABEL in node["Labels"] for node in ray.nodes() if node["Alive"])
 
 
 def _size(resources: Any) -> tuple[float, float]:

@@ -6,12 +6,14 @@ The imports are local, since few callers need Serve, and only trainers have torc
 import asyncio
 import time
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from flowmark.storage.scratch import scratch_folder
 
 MAX_QUEUED_CHUNKS = 32  # Of an upload; each is a few hundred kB at most.
+RECEIPT = "flowmark.receipt"
 _CHUNK_PAUSE_SECONDS = 0.002
 _FULL_QUEUE_PAUSE_SECONDS = 0.1
 
@@ -104,11 +106,24 @@ def bind_replica_to(address: str) -> None:
     replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, build_address(address, 0))
 
 
-def pace_uploads() -> None:
-    """Left alone, Serve's proxy reads a body as fast as it comes, and queues all of it in memory."""
+def pace_transfers() -> None:
+    """Left alone, Serve queues in memory all of a fast upload, and all that a slow client has yet to download.
+
+    So its proxy waits for room before it reads, and gives the replica a receipt for each chunk that it has passed on.
+    """
     from ray.serve._private.proxy import HTTPProxy
 
-    forward = HTTPProxy.proxy_asgi_receive
+    forward, answer = HTTPProxy.proxy_asgi_receive, HTTPProxy.__call__
+    replicas_queue: ContextVar[list[Any]] = ContextVar("queue")  # A list, since another task of the request fills it.
+
+    async def answer_with_receipts(proxy: Any, scope: Any, receive: Any, send: Any) -> None:
+        async def send_and_confirm(message: Any) -> None:
+            await send(message)
+            if message.get("more_body") and queues:
+                queues[0].put_nowait({"type": RECEIPT})
+
+        replicas_queue.set(queues := list[Any]())
+        await answer(proxy, scope | {RECEIPT: True}, receive, send_and_confirm)
 
     async def forward_paced(proxy: Any, receive: Any, queue: Any) -> int | None:
         async def receive_when_there_is_room() -> Any:
@@ -116,6 +131,8 @@ def pace_uploads() -> None:
                 await asyncio.sleep(_CHUNK_PAUSE_SECONDS)
             return await receive()
 
+        replicas_queue.get([]).append(queue)
         return await forward(proxy, receive_when_there_is_room, queue)
 
     HTTPProxy.proxy_asgi_receive = forward_paced  # type: ignore[assignment]
+    HTTPProxy.__call__ = answer_with_receipts  # type: ignore[assignment]

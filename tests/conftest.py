@@ -19,6 +19,7 @@ def data_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("FLOWMARK_LEDGER", raising=False)
+        patch.setenv("FLOWMARK_NO_MLFLOW", "1")  # Each run would take seconds to make a database.
         yield
 
 

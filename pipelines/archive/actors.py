@@ -8,7 +8,7 @@ each takes its next file from the dispatcher when it is free. Ray repeats a slot
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -42,8 +42,8 @@ class ArchiveWorker:
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         dispatcher: Any = StandIn(self._call)
-        settings, model_files = dispatcher.settings()
-        with scratch_folder() as model_folder:
+        with suppress(CalledOffError), scratch_folder() as model_folder:  # The driver knows why.
+            settings, model_files = dispatcher.settings()
             model_files.write(model_folder)
             work_slot(dispatcher, int(row["item"]), settings, model_folder)
         return row

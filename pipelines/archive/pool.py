@@ -34,6 +34,10 @@ class Pool:
     """The run stops when a store has been away for so long."""
     spare_cpus: float = 0
     """Left for others, such as a service's replicas. The run still gets one worker."""
+    share: float = 1
+    """Of the CPUs that are left then."""
+    alone: bool = False
+    """This machine is all there is, although the process is part of a Ray."""
 
     def __post_init__(self) -> None:
         for name in ("workers", "threads", "stall_seconds", "patience_seconds"):
@@ -58,7 +62,7 @@ class Pool:
         if cluster.embedded and not self.workers:
             workers = min(workers, cluster.cores // threads)
         room = sum(node.cpus // threads * node.count for node in nodes) - self.spare_cpus / threads
-        workers = max(1, min(workers, int(room)))
+        workers = max(1, min(workers, int(room * self.share)))
         # Ray counts in ten-thousandths.
         share = math.floor(1e4 / math.ceil(workers / cluster.gpus)) / 1e4 if on_gpu else 0
         return PoolSize(workers, threads, share, avoids_gpu_nodes=nodes is without)
@@ -87,7 +91,8 @@ class Pool:
     def _machines(self) -> Iterator[tuple[Cluster, Callable[..., FlowMarkError | None]]]:
         """Ray is only imported where there are several machines, or GPUs to share out."""
         on_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if not (on_ray or os.environ.get("RAY_ADDRESS") or (self.device != "cpu" and not gpu_problem())):
+        alone = self.alone or not (on_ray or os.environ.get("RAY_ADDRESS"))
+        if alone and (self.device == "cpu" or gpu_problem()):
             yield this_machine(), run_threads
             return
         with nullcontext(connected()) if on_ray else connect() as cluster:

@@ -14,10 +14,11 @@ from flowmark.ledger import Ledger, check_labels
 from flowmark.marking.marker import check_strength
 from flowmark.media.writing.encoders import Encoding
 from flowmark.model.runtime import Model
+from flowmark.signing import Signer
 from flowmark.storage.files import in_ledger, same_file
 from flowmark.storage.listing import state_of
 from flowmark.storage.location import Location
-from pipelines.archive.dispatcher import RunProgress, StoppedError
+from pipelines.archive.dispatcher import RunProgress
 from pipelines.archive.parts import PartedWork
 from pipelines.archive.plan import plan
 from pipelines.archive.pool import Pool
@@ -33,8 +34,6 @@ from pipelines.archive.request import Request
 from pipelines.archive.settings import CopySettings
 from pipelines.archive.slots import OnProgress
 from pipelines.archive.worklist import Worklist
-
-__all__ = ["Marking", "StoppedError", "Summary", "archive"]
 
 MAX_LISTED = 100
 _TIDY_SECONDS = 30
@@ -57,10 +56,18 @@ class Marking:
     redo: bool = False
     """Mark again the files whose copies were made with other settings."""
     part_seconds: float | None = None
+    signer: Signer | None = None
 
     @property
     def settings(self) -> CopySettings:
-        return CopySettings.of(self.model.fingerprint, self.strength, self.encoding)
+        signer = self.signer.fingerprint if self.signer else None
+        return CopySettings.of(self.model.fingerprint, self.strength, self.encoding, signer)
+
+    @property
+    def params(self) -> dict[str, object]:
+        """For MLflow. Of the keys, there are only fingerprints."""
+        named = {"model": self.model.fingerprint, "model_uri": self.model_uri, "key_fingerprint": self.key.fingerprint}
+        return {**named, **self.settings.options, "redo": self.redo, "part_seconds": self.part_seconds}
 
 
 @dataclass(frozen=True)
@@ -128,7 +135,7 @@ def archive(
 
 def _check_destination(destination: Location, files: Location | Iterable[Request]) -> None:
     if destination.is_local and state_of(destination).version:
-        raise InputError(f"The destination {destination} is a file; give a folder or an s3:// prefix.")
+        raise InputError(f"The destination {destination} is a file; give a folder or a prefix in object storage.")
     if isinstance(files, Location) and same_file(files, destination):
         raise InputError(f"The marked copies need a folder of their own, not the sources' ({destination}).")
     if in_ledger(destination):
@@ -155,6 +162,7 @@ def _work(destination: Location, ledger: Ledger, marking: Marking) -> PartedWork
         overwrite=marking.overwrite,
         settings=marking.settings,
         redo=marking.redo,
+        signer=marking.signer,
         part_seconds=marking.part_seconds,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from importlib.metadata import version
 from pathlib import Path
 
 from flowmark.errors import InputError
@@ -13,9 +14,11 @@ from flowmark.storage.atomic import atomic_output
 from flowmark.storage.files import check_output
 from flowmark.storage.location import Location
 from flowmark.text import write_csv
+from pipelines.archive.dispatcher import RunProgress
 from pipelines.archive.manifest import LABEL_PREFIX
 from pipelines.archive.pool import Pool
 from pipelines.archive.request import suffix_of
+from pipelines.archive.scan_state import ScanState
 from pipelines.archive.slots import OnProgress
 from pipelines.archive.worker import LocalSource, Work, Worker
 from pipelines.archive.worklist import ListedFile, Worklist, WorkResult, identity
@@ -54,6 +57,13 @@ class ScanningWork(Work):
         return WorkResult("found" if marks else "unmarked", damage, {"marks": marks})
 
 
+@dataclass(frozen=True)
+class Scanned:
+    findings: list[Finding]
+    resumed: int
+    """How many files an interrupted scan had read already."""
+
+
 def scan(
     files: Location,
     keys: list[Key],
@@ -64,15 +74,32 @@ def scan(
     *,
     scan_all: bool = False,
     report: Location | None = None,
-) -> list[Finding]:
+    state: Location | None = None,
+    redo: bool = False,
+) -> Scanned:
+    """After any interruption, call this again. What has been read so far is kept under `state`, unless `redo`."""
     ledgers = open_ledgers(ledger)
     ledgers.check_keys(keys)
     known = tuple(each for key in keys if (each := ledgers.known_ids(key)))
+    used = [[key.fingerprint for key in keys], model.fingerprint, [each.uri for each in ledgers.locations]]
+    kept = ScanState(state, [files.uri, *used, scan_all, version("flowmark-video")])
+
+    def follow(progress: RunProgress) -> None:
+        kept.add(progress.finished)
+        if on_progress:
+            on_progress(progress)
+
     with Worklist.temporary() as worklist:
-        worklist.fill(files)
+        worklist.fill(files, exclude=state)
         if report:
             _check_report(report, worklist)
-        pool.run(worklist, ScanningWork(keys=keys, known=known, scan_all=scan_all), model.folder, on_progress)
+        if redo:
+            kept.drop()
+        resumed = kept.restore(worklist)
+        try:
+            pool.run(worklist, ScanningWork(keys=keys, known=known, scan_all=scan_all), model.folder, follow)
+        finally:
+            kept.save()
         results = [(file.source.uri, result, result.details.get("marks", {})) for file, result in worklist.results()]
     ids = {video_id for *_, marks in results for video_id in marks}
     originals = {key.fingerprint: ledgers.originals(ids, key) for key in keys}
@@ -86,7 +113,8 @@ def scan(
             findings.append(Finding(file, "found", video_id, false_alarm, original, output, result.error, key, labels))
     if report:
         _write_report(findings, report)
-    return findings
+    kept.drop()
+    return Scanned(findings, resumed)
 
 
 def _check_report(report: Location, worklist: Worklist) -> None:

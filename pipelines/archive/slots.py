@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 
 from flowmark.errors import FlowMarkError
@@ -52,24 +52,26 @@ def run_threads(
         return answer.result()
 
     def work(slot: int) -> None:
-        with suppress(CalledOffError):
-            work_slot(dispatcher, slot, settings, model_folder)
+        try:
+            with suppress(CalledOffError):
+                work_slot(dispatcher, slot, settings, model_folder)
+        finally:
+            ended[slot].set()
 
     dispatcher: Any = StandIn(call)
-    # A thread in the middle of a long transfer must not keep an interrupted command alive.
-    slots = [Thread(target=work, args=[slot], daemon=True) for slot in range(size.workers)]
+    ended = [Event() for _ in range(size.workers)]  # An interrupted `join` would take its thread for ended.
     try:
-        for slot in slots:
-            slot.start()
-        for slot in slots:
-            while slot.is_alive():
-                slot.join(POLL_SECONDS)
+        for slot in range(size.workers):
+            # A thread in the middle of a long transfer must not keep an interrupted command alive.
+            Thread(target=work, args=[slot], daemon=True).start()
+        for each in ended:
+            while not each.wait(POLL_SECONDS):
                 on_progress(dispatcher.progress())
         on_progress(dispatcher.progress())
     finally:
         closed = home.submit(real.close)
         home.shutdown()
         deadline = time.monotonic() + _LEAVING_SECONDS
-        for slot in filter(Thread.is_alive, slots):
-            slot.join(deadline - time.monotonic())
+        for each in ended:
+            each.wait(deadline - time.monotonic())
     return closed.result()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
@@ -15,13 +16,17 @@ from flowmark.cli.options import (
     add_ledger_options,
     add_marking_options,
     add_model_options,
+    add_signing_options,
     chosen_encoding,
+    chosen_signer,
     open_model,
 )
+from pipelines.cli.arguments import add_setting
 
 if TYPE_CHECKING:
     from flowmark.model.runtime import Model
     from pipelines.archive.dispatcher import RunProgress
+    from pipelines.archive.monitoring import Monitor
     from pipelines.archive.pool import Pool
     from pipelines.archive.run import Summary
     from pipelines.archive.scan import Finding
@@ -32,11 +37,14 @@ _LOG_SECONDS = 10
 
 def add_commands(commands: Subparsers) -> None:
     archive = add_command(commands, "archive", _archive, "mark many files, and keep a ledger; rerun it to resume")
-    scan = add_command(commands, "scan", _scan, "read the IDs of many suspect files")
+    scan = add_command(commands, "scan", _scan, "read the IDs of many suspect files; rerun it to resume")
     for command in (archive, scan):
-        command.add_argument("source", metavar="SRC", help="a folder, an s3:// prefix, or a CSV or Parquet manifest")
-    archive.add_argument("destination", metavar="DST", help="folder or s3:// prefix for the copies and the ledger")
+        command.add_argument(
+            "source", metavar="SRC", help="a folder, a prefix in object storage, or a CSV or Parquet manifest"
+        )
+    archive.add_argument("destination", metavar="DST", help="folder or prefix for the copies and the ledger")
     add_marking_options(archive)
+    add_signing_options(archive)
     archive.add_argument("--overwrite", action="store_true", help="replace files in DST that this archive did not make")
     archive.add_argument("--redo", action="store_true", help="mark again the copies made with other settings")
     archive.add_argument(
@@ -46,11 +54,25 @@ def add_commands(commands: Subparsers) -> None:
     add_label_option(archive)
     scan.add_argument("--scan-all", action="store_true", help="read each file whole, to find every ID in it")
     scan.add_argument("--report", metavar="FILE.csv", help="also write a table of every file")
+    scan.add_argument("--redo", action="store_true", help="start again, although an interrupted scan has read some")
+    add_setting(
+        scan, "--state", "where an unfinished scan is kept (default: ~/.local/share/flowmark/scans)", metavar="URI"
+    )
     add_ledger_options(scan, several=True)
     for command in (archive, scan):
         _add_pool_options(command)
         add_key_option(command, several=command is scan)
         add_model_options(command)
+        _add_monitoring_options(command)
+
+
+def _add_monitoring_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--no-mlflow", action="store_true", help="record no MLflow run [FLOWMARK_NO_MLFLOW=1]")
+    add_setting(command, "--metrics-port", "serve Prometheus metrics while it runs", metavar="N", type=int)
+    add_setting(command, "--metrics-host", "the address for that (default: 127.0.0.1)", metavar="HOST")
+    add_setting(
+        command, "--metrics-file", "keep them in a file, which outlasts the run", metavar="FILE.prom", type=Path
+    )
 
 
 def _add_pool_options(command: argparse.ArgumentParser) -> None:
@@ -68,6 +90,28 @@ def _pool(args: argparse.Namespace) -> "Pool":
     from pipelines.archive.pool import Pool
 
     return Pool(args.workers, args.threads, args.device, args.stall, args.patience)
+
+
+@contextmanager
+def _watched(
+    args: argparse.Namespace, action: str, params: dict[str, object]
+) -> Iterator[tuple["Monitor", Callable[["RunProgress"], None]]]:
+    """The run's monitor, and what to tell of its progress."""
+    from pipelines.archive.monitoring import Monitor, Monitoring
+
+    def follow(progress: "RunProgress") -> None:
+        monitor.update(progress)
+        show(progress)
+
+    where = Monitoring(
+        Monitoring().mlflow and not args.no_mlflow,
+        args.metrics_host or Monitoring.host,
+        args.metrics_port,
+        args.metrics_file,
+    )
+    params |= {"workers": args.workers, "threads": args.threads, "device": args.device}
+    with Monitor.running(args.command, params, where) as monitor, _progress_bar(action) as show:
+        yield monitor, follow
 
 
 def _model(args: argparse.Namespace) -> "Model":
@@ -92,10 +136,14 @@ def _archive(args: argparse.Namespace) -> Outcome:
         None if args.ledger is None else Location.parse(args.ledger),
         args.redo,
         args.part_seconds,
+        chosen_signer(args),
     )
-    with _progress_bar("Marking") as show:
-        summary = archive(source, destination, marking, pool, show)
-    return Outcome(asdict(summary), _describe(summary), 1 if summary.failed else 0)
+    params = {"source": source, "destination": destination, "ledger": marking.ledger, **marking.params}
+    with _watched(args, "Marking", params) as (monitor, follow):
+        summary = archive(source, destination, marking, pool, follow)
+        monitor.count(vars(summary))
+    data = asdict(summary) | {"mlflow_run_id": monitor.mlflow_run_id}
+    return Outcome(data, _describe(summary), 1 if summary.failed else 0)
 
 
 def _describe(summary: "Summary") -> list[str]:
@@ -119,16 +167,23 @@ def _scan(args: argparse.Namespace) -> Outcome:
     from pipelines.archive.scan import scan
 
     source, pool, keys = Location.parse(args.source), _pool(args), resolve_keys(args.key_file)
-    report = None if args.report is None else Location.parse(args.report)
-    with _progress_bar("Scanning") as show:
-        findings = scan(source, keys, _model(args), args.ledger, pool, show, scan_all=args.scan_all, report=report)
-    statuses = Counter({finding.file: finding.status for finding in findings}.values())
-    counts = {status: statuses[status] for status in ("found", "unmarked", "failed", "ignored")}
+    report, state = (None if name is None else Location.parse(name) for name in (args.report, args.state))
+    model, options = _model(args), {"scan_all": args.scan_all, "redo": args.redo}
+    named = {"source": source, "model": model.fingerprint, "model_uri": args.model_uri}
+    fingerprints = {"key_fingerprint": ",".join(key.fingerprint for key in keys)}
+    with _watched(args, "Scanning", named | fingerprints | options) as (monitor, follow):
+        scanned = scan(source, keys, model, args.ledger, pool, follow, report=report, state=state, **options)
+        findings = scanned.findings
+        statuses = Counter({finding.file: finding.status for finding in findings}.values())
+        counts = {status: statuses[status] for status in ("found", "unmarked", "failed", "ignored")}
+        monitor.count(counts)
     found = [_describe_found(finding, len(keys) > 1) for finding in findings if finding.id]
     failed = [f"Failed: {f.file}: {f.error}" for f in findings if f.status == "failed"]
     lines = [", ".join(f"{count:,} {status}" for status, count in counts.items())]
+    lines += [f"{scanned.resumed:,} had been read by an interrupted scan."] if scanned.resumed else []
     lines += [line for each in (found, failed) for line in _some(each, len(each), "--json or --report")]
-    return Outcome({**counts, "files": [asdict(finding) for finding in findings]}, lines, 1 if failed else 0)
+    data = {**counts, "resumed": scanned.resumed, "mlflow_run_id": monitor.mlflow_run_id}
+    return Outcome({**data, "files": [asdict(finding) for finding in findings]}, lines, 1 if failed else 0)
 
 
 def _describe_found(finding: "Finding", several_keys: bool) -> str:

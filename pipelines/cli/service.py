@@ -26,6 +26,9 @@ def add_commands(commands: Subparsers) -> None:
         "FILE",
         action="append",
     )
+    setting("--sign", "add Content Credentials (C2PA) to every copy, under these certificates", "CHAIN.pem")
+    setting("--sign-key", "the first one's private key", "KEY.pem")
+    setting("--timestamp-url", "have this RFC 3161 server date each signature", "URL")
     setting("--model", "a model folder or MLflow URI; an alias is followed (default: the shipped one)", "FOLDER|URI")
     setting("--model-poll-seconds", "how often to look whether the alias has moved", type=float)
     setting(
@@ -37,10 +40,8 @@ def add_commands(commands: Subparsers) -> None:
     parser.add_argument(
         "--no-ledger", dest="serve_no_ledger", action="store_true", help="record no upload, and trace nothing"
     )
-    setting(
-        "--allow", "a folder or s3:// prefix that batches may read and write; repeatable", "PREFIX", action="append"
-    )
-    setting("--allow-read", "one that they, and verify, may only read; repeatable", "PREFIX", action="append")
+    setting("--allow", "a folder or prefix that batches may read and write; repeatable", "PREFIX", action="append")
+    setting("--allow-read", "one that they, detect and verify may only read; repeatable", "PREFIX", action="append")
     setting("--max-upload-mb", "larger uploads get 413", type=float)
     setting("--time-limit-seconds", "for the work on one upload", type=float)
     setting("--stall-seconds", "fail a file that is stuck for so long", type=float)

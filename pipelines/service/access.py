@@ -19,8 +19,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from flowmark.errors import InputError
 from flowmark.keys import Key
+from flowmark.signing import Signer
 from pipelines.keys import existing_key
 from pipelines.service.errors import response_for
+from pipelines.service.settings import Settings
 
 TOKEN_VARIABLE = "FLOWMARK_TOKEN"
 OPEN_PATHS = ("/healthz", "/docs", "/openapi.json")
@@ -35,13 +37,23 @@ class Credentials:
     keys: tuple[Key, ...]
     """The first marks. All are tried in reading."""
     token: str | None = field(default=None, repr=False)
+    signer: Signer | None = None
 
     @classmethod
-    def load(cls, key_files: tuple[str, ...]) -> "Credentials":
+    def load(cls, settings: Settings) -> "Credentials":
         token = os.environ.get(TOKEN_VARIABLE, "").strip() or None  # A Secret made from a file ends in a newline.
         if token and not re.fullmatch("[ -~]+", token):
             raise InputError(f"{TOKEN_VARIABLE} must be one line of ASCII, so that it fits in a header.")
-        return cls(tuple(existing_key(Path(file)) for file in key_files) or (existing_key(None),), token)
+        keys = tuple(existing_key(Path(file)) for file in settings.key_file) or (existing_key(None),)
+        if not (settings.sign and settings.sign_key):
+            return cls(keys, token)
+        return cls(keys, token, Signer.load(settings.sign, settings.sign_key, settings.timestamp_url))
+
+    def signer_if(self, asked: bool | None) -> Signer | None:
+        """A service that can sign does so, unless a request says no."""
+        if asked and not self.signer:
+            raise InputError("The service cannot sign: it was started without --sign.")
+        return None if asked is False else self.signer
 
     def check_address(self, host: str) -> None:
         if self.token is None and not is_loopback(host):

@@ -1,7 +1,8 @@
 """The web application of one replica. It runs under any ASGI server."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI, Response
@@ -29,7 +30,7 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
         with (
             scratch_folder() as scratch,
             closing(Champion(settings.model, settings.model_poll_seconds, scratch)) as champion,
-            closing(Workers(settings, credentials.keys, champion.current.folder)) as workers,
+            closing(Workers(settings, credentials, champion.current.folder)) as workers,
         ):
             app.state.champion, app.state.lanes = champion, Lanes(settings, workers)
             app.state.uploads = uploads.Uploads(scratch, champion, app.state.lanes)
@@ -43,7 +44,7 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.prefixes = Prefixes.of(settings)
+    app.state.prefixes, app.state.credentials = Prefixes.of(settings), credentials
     app.state.batches = batches.BatchStore(settings) if settings.allow else None
     metrics = Metrics(replica)
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer these itself, before the gate.
@@ -65,6 +66,10 @@ def create_app(settings: Settings, credentials: Credentials, replica: str) -> Fa
     @app.get("/metrics", name="metrics", response_class=PlainTextResponse, dependencies=bearer, responses=denied)
     async def export_metrics() -> Response:
         """The figures of the replica that answers, in Prometheus's format."""
-        return Response(metrics.render(app.state.lanes.requests), media_type=CONTENT_TYPE_LATEST)
+        unfinished = None
+        if app.state.batches:
+            with suppress(OSError):
+                unfinished = len(await asyncio.to_thread(app.state.batches.queue))
+        return Response(metrics.render(app.state.lanes.requests, unfinished), media_type=CONTENT_TYPE_LATEST)
 
     return app

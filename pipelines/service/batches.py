@@ -7,34 +7,44 @@ from collections import Counter
 from contextlib import suppress
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from flowmark.errors import FlowMarkError, InputError
 from flowmark.ledger import Ledger, Row
 from flowmark.storage.files import in_ledger
+from flowmark.storage.listing import walk
 from flowmark.storage.location import Location
 from pipelines.archive.plan import check_requests
 from pipelines.archive.records import ledger_of
 from pipelines.archive.request import FORMERLY_ADDED_SUFFIXES, mirrored_name, suffix_of
 from pipelines.archive.request import Request as FileRequest
-from pipelines.service.errors import BusyError, refusals
+from pipelines.service.errors import BusyError, log, refusals
 from pipelines.service.ledgers import ServiceLedgers
 from pipelines.service.prefixes import Prefixes
-from pipelines.service.schemas import BatchFile, BatchRequest, BatchStatus, FileResult
+from pipelines.service.schemas import (
+    BatchFile,
+    BatchList,
+    BatchRequest,
+    BatchStatus,
+    BatchSummary,
+    FileResult,
+    ListOptions,
+)
 from pipelines.service.settings import Settings
 
 MAX_UNFINISHED = 100
+_CANCEL = ".cancel"
 _ID = re.compile("[0-9a-f]{32}")
 
 
 class BatchRecord(BaseModel):
     """The stored record. After it is submitted, only the runner changes it."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     id: str
     request: BatchRequest
-    status: Literal["queued", "running", "done", "failed"] = "queued"
+    status: Literal["queued", "running", "cancelled", "done", "failed"] = "queued"
     started_ns: int | None = None
     model: str | None = None
     ledger: str | None = None
@@ -42,6 +52,8 @@ class BatchRecord(BaseModel):
     error: str | None = None
     results: list[FileResult] | None = None
     """Kept once the batch has ended, since later batches may add to the same ledger."""
+    other_settings: dict[str, int] = {}
+    mlflow_run_id: str | None = None
 
 
 class BatchStore:
@@ -52,7 +64,7 @@ class BatchStore:
     def submit(self, request: BatchRequest) -> BatchRecord:
         destination, files = self.checked(request)
         check_requests(files)
-        if len(self.unfinished()) >= MAX_UNFINISHED:
+        if len(self.queue()) >= MAX_UNFINISHED:
             raise BusyError("batches")
         named = [
             given.model_copy(update={"source": file.source.uri, "output": file.output})
@@ -80,14 +92,30 @@ class BatchStore:
                 raise InputError(f"The output {name!r} would lie inside a ledger.")
         return destination, files
 
-    def unfinished(self) -> list[str]:
-        return [entry.name for entry in self._queue.files() if _ID.fullmatch(entry.name)]
+    def queue(self) -> dict[str, bool]:
+        """The unfinished batches, oldest first, and whether each has been cancelled."""
+        names = {entry.name for entry in self._queue.files()}
+        ids = sorted({name.removesuffix(_CANCEL) for name in names})
+        return {each: each + _CANCEL in names for each in ids if _ID.fullmatch(each)}
+
+    def ids(self) -> list[str]:
+        """Of all batches, oldest first."""
+        names = (name.removesuffix(".json") for name, _ in walk(self._prefixes.records, deep=False))
+        return sorted(filter(_ID.fullmatch, names))
+
+    def cancel(self, batch_id: str) -> None:
+        """The runner sees to it, since only it knows when the work has stopped."""
+        (self._queue / f"{batch_id}{_CANCEL}").write_json(None)
+
+    def is_cancelled(self, batch_id: str) -> bool:
+        return (self._queue / f"{batch_id}{_CANCEL}").is_file()
 
     def dequeue(self, batch_id: str) -> None:
-        (self._queue / batch_id).delete()
+        for name in (batch_id, f"{batch_id}{_CANCEL}"):
+            (self._queue / name).delete()
 
     def save(self, batch: BatchRecord) -> None:
-        self._record(batch.id).write_json(batch.model_dump(mode="json") | {"format": 2})
+        self._record(batch.id).write_json(batch.model_dump(mode="json") | {"format": 3})
 
     def load(self, batch_id: str) -> BatchRecord | None:
         if not _ID.fullmatch(batch_id) or not self._record(batch_id).is_file():
@@ -95,7 +123,7 @@ class BatchStore:
         try:
             return BatchRecord.model_validate(self._record(batch_id).read_json())
         except ValidationError as error:
-            raise FlowMarkError(f"{self._record(batch_id)} is not a batch record of format 1 or 2.") from error
+            raise FlowMarkError(f"{self._record(batch_id)} is not a batch record of format 1 to 3.") from error
 
     def _record(self, batch_id: str) -> Location:
         return self._prefixes.records / f"{batch_id}.json"
@@ -127,15 +155,16 @@ def results(batch: BatchRecord) -> list[FileResult]:
             return next((each for each in reversed(ledger.history(row.output)) if each.source == file.source), None)
         return row
 
-    failure = batch.error if batch.status == "failed" else None
-    return [_result(file, destination, row_of(file), failure) for file in files]
+    return [_result(file, destination, row_of(file), batch) for file in files]
 
 
-def _result(file: BatchFile, destination: Location, row: Row | None, batch_error: str | None) -> FileResult:
+def _result(file: BatchFile, destination: Location, row: Row | None, batch: BatchRecord) -> FileResult:
     output = (destination / str(file.output)).uri
     if row is None or row.status == "pending":
+        if batch.status == "failed":
+            return FileResult(source=file.source, output=output, status="failed", error=batch.error)
         return FileResult(
-            source=file.source, output=output, status="failed" if batch_error else "waiting", error=batch_error
+            source=file.source, output=output, status="cancelled" if batch.status == "cancelled" else "waiting"
         )
     if row.status != "marked":
         return FileResult(source=file.source, output=output, status="failed", error=row.error or f"It was {row.status}")
@@ -150,17 +179,21 @@ def _result(file: BatchFile, destination: Location, row: Row | None, batch_error
     )
 
 
-def report(batch: BatchRecord) -> BatchStatus:
+def report(batch: BatchRecord, cancelled: bool = False) -> BatchStatus:
     files = results(batch)
     counts = Counter(file.status for file in files)
     return BatchStatus(
         id=batch.id,
-        status=batch.status,
+        status="cancelling" if cancelled and batch.results is None else batch.status,
+        destination=batch.request.destination,
         model=batch.model,
         error=batch.error,
         waiting=counts["waiting"],
         marked=counts["marked"],
         failed=counts["failed"],
+        cancelled=counts["cancelled"],
+        other_settings=batch.other_settings,
+        mlflow_run_id=batch.mlflow_run_id,
         files=files,
     )
 
@@ -181,14 +214,46 @@ Store = Annotated[BatchStore, Depends(_batches)]
 @router.post("", status_code=202, responses=refusals(408, 413, 429))
 def submit_batch(batch: BatchRequest, batches: Store, request: Request, response: Response) -> BatchStatus:
     """Queue files in storage for marking. The `Location` header says where to ask after them."""
-    queued = batches.submit(batch)
+    # Settled now, so that a service that restarts without its certificate leaves no file unsigned.
+    sign = bool(request.app.state.credentials.signer_if(batch.sign))
+    queued = batches.submit(batch.model_copy(update={"sign": sign}))
     response.headers["Location"] = f"{request.url.path}/{queued.id}"
     return report(queued)
+
+
+@router.get("")
+def list_batches(options: Annotated[ListOptions, Query()], batches: Store) -> BatchList:
+    """Each with its counts, but without its files."""
+    queue = batches.queue()
+    ids = [
+        each for each in (queue if options.unfinished else batches.ids()) if not options.before or each < options.before
+    ]
+    page, summaries = ids[::-1][: options.limit], []
+    for batch_id in page:
+        try:
+            if batch := batches.load(batch_id):
+                summaries.append(BatchSummary(**vars(report(batch, queue.get(batch_id, False)))))
+        except FlowMarkError as error:
+            log.warning("Batch %s was left out of a list: %s", batch_id, error)
+    return BatchList(batches=summaries, next=page[-1] if len(ids) > len(page) else None)
 
 
 @router.get("/{batch_id}", responses=refusals(404))
 def get_batch(batch_id: str, batches: Store) -> BatchStatus:
     """Progress, and each file's result so far."""
+    batch = _existing(batch_id, batches)
+    return report(batch, batch.results is None and batches.is_cancelled(batch_id))
+
+
+@router.delete("/{batch_id}", responses=refusals(404))
+def cancel_batch(batch_id: str, batches: Store) -> BatchStatus:
+    """Stop a batch. The copies that it has made stay, and one that has ended stays as it is."""
+    if (batch := _existing(batch_id, batches)).results is None:
+        batches.cancel(batch_id)
+    return report(batch, cancelled=True)
+
+
+def _existing(batch_id: str, batches: BatchStore) -> BatchRecord:
     if (batch := batches.load(batch_id)) is None:
         raise HTTPException(404, f"There is no batch {batch_id!r}.")
-    return report(batch)
+    return batch

@@ -13,6 +13,7 @@ from ray import serve
 from flowmark.errors import InputError
 from flowmark.storage.scratch import scratch_folder
 from pipelines import ray_internals, telemetry
+from pipelines.cluster import is_private
 from pipelines.service.access import Credentials
 from pipelines.service.settings import Settings
 
@@ -70,7 +71,8 @@ class Batches:
 
         self._resources, stopped = ExitStack(), threading.Event()
         credentials = await _prepare_replica(settings, shared)
-        runner = BatchRunner(settings, credentials.keys[0], self._resources.enter_context(scratch_folder()))
+        scratch = self._resources.enter_context(scratch_folder())
+        runner = BatchRunner(settings, credentials, scratch, alone=is_private())
         self._resources.callback(stopped.set)
         self._thread = threading.Thread(target=runner.run_until, args=[stopped], daemon=True)
         self._thread.start()
@@ -86,6 +88,6 @@ class Batches:
 async def _prepare_replica(settings: Settings, shared: "ray.ObjectRef[Credentials] | None") -> Credentials:
     telemetry.switch_off()
     ray_internals.bind_replica_to(ray.util.get_node_ip_address())  # Peers dial only this address.
-    credentials = await shared if shared else Credentials.load(settings.key_file)
+    credentials = await shared if shared else Credentials.load(settings)
     credentials.check_address(ray_internals.serve_host())
     return credentials

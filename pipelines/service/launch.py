@@ -24,7 +24,7 @@ APPLICATION = "flowmark"
 
 def serve_until_stopped(settings: Settings, host: str, port: int) -> str:
     """Returns the URL that was served. All that can be checked is checked before Ray starts."""
-    credentials = Credentials.load(settings.key_file)
+    credentials = Credentials.load(settings)
     credentials.check_address(host)
     port = _free_port(host, port)
     settings = _with_checked_paths(settings, credentials.keys)

@@ -27,12 +27,16 @@ class Metrics:
         self._lanes = Gauge(
             "flowmark_lane_requests", "Uploading, waiting or running", ("replica", "lane"), registry=self._registry
         )
+        self._batches = Gauge("flowmark_unfinished_batches", "Queued or running", ("replica",), registry=self._registry)
 
     def record(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(self._replica, route, status).inc()
         self._seconds.labels(self._replica, route).observe(seconds)
 
-    def render(self, lanes: dict[str, int]) -> bytes:
+    def render(self, lanes: dict[str, int], unfinished_batches: int | None) -> bytes:
+        self._batches.clear()
+        if unfinished_batches is not None:
+            self._batches.labels(self._replica).set(unfinished_batches)
         for lane, requests in lanes.items():
             self._lanes.labels(self._replica, lane).set(requests)
         return generate_latest(self._registry)

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from flowmark.format.payload import parse_id
 from flowmark.ledger import check_labels
@@ -11,11 +11,13 @@ from flowmark.marking.marker import MAX_STRENGTH
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.stills.writing import STILL_SUFFIXES
 from flowmark.media.writing.encoders import Encoding
+from flowmark.text import parse_bitrate
 
 MAX_BATCH_FILES = 10_000
 CONTAINER_NAMES = [suffix.removeprefix(".") for suffix in (*CONTAINERS, *STILL_SUFFIXES)]
 
 Id = Annotated[str, AfterValidator(parse_id)]
+Bitrate = Annotated[int, BeforeValidator(lambda given: parse_bitrate(str(given)), json_schema_input_type=int | str)]
 Labels = Annotated[dict[str, str], AfterValidator(lambda labels: check_labels(labels))]
 
 
@@ -40,10 +42,13 @@ class MarkOptions(Strict):
     crf: float | None = Field(default=None, description="Default: visually transparent, 18 for H.264.")
     preset: str | None = Field(default=None, description="Encoder speed, by x264's names. Default: medium.")
     lossless: bool = False
+    bitrate: Bitrate | None = Field(default=None, description="Bits a second, such as 5M, in place of a CRF.")
+    keyframe_seconds: float | None = Field(default=None, description="Put a keyframe at each multiple of this.")
+    sign: bool | None = Field(default=None, description="Add Content Credentials. Default: if the service can.")
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(self.codec, self.crf, self.preset, self.lossless)
+        return Encoding(self.codec, self.crf, self.preset, self.lossless, self.bitrate, self.keyframe_seconds)
 
     @model_validator(mode="after")
     def _can_be_encoded(self) -> "MarkOptions":
@@ -84,13 +89,13 @@ class DetectOptions(ReadOptions):
 class VerifyOptions(ReadOptions):
     frames: int | None = Field(default=None, ge=1, description="The original's frame count, to check the end too.")
     original: str | None = Field(
-        default=None, description="An s3:// URI or absolute path under an allowed prefix. Default: the ledger's."
+        default=None, description="A URI or absolute path under an allowed prefix. Default: the ledger's."
     )
     report: bool = Field(default=False, description="Answer with the page of `flowmark verify --report`, not JSON.")
 
 
 class BatchFile(Strict):
-    source: str = Field(description="An s3:// URI or absolute path under an allowed prefix.")
+    source: str = Field(description="A URI or absolute path under an allowed prefix.")
     output: str | None = Field(default=None, description="A name under `destination`. Default: the source's file name.")
     id: Id | None = None
     labels: Labels = Field(default={}, description="Added to the batch's, and winning over them.")
@@ -100,12 +105,13 @@ class BatchRequest(MarkOptions):
     destination: str = Field(description="The folder for the outputs and their ledger.")
     files: list[BatchFile] = Field(min_length=1, max_length=MAX_BATCH_FILES)
     labels: Labels = Field(default={}, description="Recorded with each file's ID in the ledger.")
+    redo: bool = Field(default=False, description="Mark again the files whose copies were made with other settings.")
 
 
 class FileResult(BaseModel):
     source: str
     output: str
-    status: Literal["waiting", "marked", "failed"]
+    status: Literal["waiting", "marked", "failed", "cancelled"]
     id: str | None = None
     frames: int | None = None
     psnr: float | None = None
@@ -113,17 +119,37 @@ class FileResult(BaseModel):
     error: str | None = None
 
 
-class BatchStatus(BaseModel):
+class BatchSummary(BaseModel):
     id: str
-    status: Literal["queued", "running", "done", "failed"] = Field(
+    status: Literal["queued", "running", "cancelling", "cancelled", "done", "failed"] = Field(
         description="`done` when every file has been marked or has failed; `failed` when the batch could not be run."
     )
+    destination: str
     model: str | None = Field(description="Fixed when the batch starts.")
     error: str | None = Field(description="Why the batch failed, or why it is waiting to be tried again.")
     waiting: int
     marked: int
     failed: int
+    cancelled: int
+    other_settings: dict[str, int] = Field(
+        description="How many files were skipped although their copies have other settings, by what differs."
+    )
+    mlflow_run_id: str | None
+
+
+class BatchStatus(BatchSummary):
     files: list[FileResult]
+
+
+class ListOptions(Strict):
+    limit: int = Field(default=20, ge=1, le=100)
+    before: str | None = Field(default=None, description="A batch's ID: list those that are older.")
+    unfinished: bool = Field(default=False, description="List only those that have not ended.")
+
+
+class BatchList(BaseModel):
+    batches: list[BatchSummary] = Field(description="The newest first.")
+    next: str | None = Field(description="Give it as `before` for the next page, if there is one.")
 
 
 class Health(BaseModel):

@@ -15,13 +15,15 @@ import cv2
 from flowmark.detection import detect
 from flowmark.embedding import embed
 from flowmark.errors import FlowMarkError, InputError
-from flowmark.keys import Key, hide_keys
+from flowmark.keys import hide_keys
 from flowmark.ledger import check_labels
 from flowmark.media.containers.naming import own_suffix
 from flowmark.reports.page import report_page
+from flowmark.signing import keep_manifest
 from flowmark.storage.files import sha256_of
 from flowmark.verification import verify
 from pipelines.isolation import Report, ReportingModel
+from pipelines.service.access import Credentials
 from pipelines.service.ledgers import ServiceLedgers
 from pipelines.service.models import ServedModel
 from pipelines.service.prefixes import Prefixes
@@ -44,9 +46,10 @@ class Upload:
 
 
 class UploadWork:
-    def __init__(self, report: Report, settings: Settings, keys: tuple[Key, ...], model_folder: Path) -> None:
+    def __init__(self, report: Report, settings: Settings, credentials: Credentials, model_folder: Path) -> None:
         cv2.setNumThreads(1)
-        self._report, self._settings, self._keys = report, settings, keys
+        self._report, self._settings, self._keys = report, settings, credentials.keys
+        self._credentials = credentials
         self._model = ReportingModel(model_folder, settings.device, report)
         self._ledgers = ServiceLedgers(settings)
 
@@ -81,6 +84,7 @@ class UploadWork:
             key=self._keys[0],
             model=self._model,
             ledger=False,
+            signer=self._credentials.signer_if(options.sign),
             on_frame=self._report,
         )
         if ledger:
@@ -93,9 +97,11 @@ class UploadWork:
                 labels=labels,
                 model_uri=model_uri,
             )
+            if result.manifest:
+                keep_manifest(ledger.location, str(row.output_sha256), result.manifest)
             ledger.append([row])
             ledger.tidy()
-        return asdict(result) | {"output": output.name}
+        return result.as_json() | {"output": output.name}
 
     def _read(self, options: DetectOptions | VerifyOptions) -> dict[str, Any]:
         with _service_at_fault():

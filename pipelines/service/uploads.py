@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse
+from fastapi.responses import HTMLResponse
 
 from flowmark.detection import Detection
 from flowmark.verification import Verification
 from pipelines.service.access import declared_bytes
+from pipelines.service.downloads import Download
 from pipelines.service.errors import JsonAnswer, refusals
 from pipelines.service.models import Champion
 from pipelines.service.schemas import DetectOptions, EmbedOptions, VerifyOptions
 from pipelines.service.upload_work import UPLOAD, Options, Upload
 from pipelines.service.workers import Body, Lanes
 
-_DOWNLOAD_CHUNK_BYTES = 1 << 20  # Each chunk is a message through Ray.
 MAX_LIST_BYTES = 2000  # Common proxies take 4 kB of headers in all.
 _NEWER_TYPES = {".webp": "image/webp", ".apng": "image/apng", ".hif": "image/heif"}  # Than Python 3.11's table.
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -41,6 +41,7 @@ _EMBED_HEADERS = {
     "codec": "Of the output.",
     "not_carried": "A JSON list of what the output lacks. A long one is cut short; the ledger has all.",
     "previous_id": "Another ID that the upload carried under this key, if any.",
+    "signed": "Whether it has Content Credentials.",
     "model": "The model that did the work.",
 }
 
@@ -91,7 +92,7 @@ Folder = Annotated[Path, Depends(_request_folder)]
 
 @router.post(
     "/embed",
-    response_class=FileResponse,
+    response_class=Response,
     openapi_extra=_FILE_BODY,
     responses={
         200: {
@@ -104,8 +105,9 @@ Folder = Annotated[Path, Depends(_request_folder)]
         }
     },
 )
-async def embed(request: Request, options: Annotated[EmbedOptions, Query()], folder: Folder) -> FileResponse:
+async def embed(request: Request, options: Annotated[EmbedOptions, Query()], folder: Folder) -> Response:
     """A marked copy, read back before it is sent."""
+    request.app.state.credentials.signer_if(options.sign)  # Before the upload is read.
     answer, model = await request.app.state.uploads.process(request, folder, options)
     answer |= {"model": model, "not_carried": fitted(answer["not_carried"])}
     headers = {
@@ -116,9 +118,7 @@ async def embed(request: Request, options: Annotated[EmbedOptions, Query()], fol
     name = answer["output"]
     kind = _NEWER_TYPES.get(Path(name).suffix) or mimetypes.guess_type(name)[0] or ""
     kind = kind if kind.startswith(("video/", "image/")) else "application/octet-stream"
-    response = FileResponse(folder / name, headers=headers, media_type=kind, filename=name)
-    response.chunk_size = _DOWNLOAD_CHUNK_BYTES
-    return response
+    return Download(folder / name, kind, headers)
 
 
 @router.post("/detect", response_model=Detection, openapi_extra=_FILE_BODY)

@@ -8,14 +8,13 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from flowmark.errors import InputError
-from flowmark.keys import Key
 from pipelines.isolation import Isolated
-from pipelines.service.access import TOKEN_VARIABLE, Pace
+from pipelines.service.access import TOKEN_VARIABLE, Credentials, Pace
 from pipelines.service.errors import BusyError
 from pipelines.service.schemas import DetectOptions, EmbedOptions
 from pipelines.service.settings import Settings
@@ -30,11 +29,11 @@ LAGGING_SECONDS = 3.0
 class _Worker:
     """A process, and the one thread that talks to it."""
 
-    def __init__(self, settings: Settings, keys: tuple[Key, ...], model_folder: Path) -> None:
+    def __init__(self, settings: Settings, credentials: Credentials, model_folder: Path) -> None:
         self._process = Isolated(
             UploadWork,
             settings,
-            keys,
+            replace(credentials, token=None),
             model_folder,
             stall_seconds=settings.stall_seconds,
             on_report=lambda: None,
@@ -55,16 +54,16 @@ class _Worker:
 class Workers:
     """The lanes limit how many are in use. One more is kept ready, so that a request seldom waits for a start."""
 
-    def __init__(self, settings: Settings, keys: tuple[Key, ...], model_folder: Path) -> None:
-        self._settings, self._keys = settings, keys
-        self._idle = [_Worker(settings, keys, model_folder)]
+    def __init__(self, settings: Settings, credentials: Credentials, model_folder: Path) -> None:
+        self._settings, self._credentials = settings, credentials
+        self._idle = [_Worker(settings, credentials, model_folder)]
         self._idle[0].ready.result()
 
     @contextmanager
     def started(self, upload: Upload) -> Iterator[Answer]:
         """Leaving the block before the answer has come kills the worker."""
         if len(self._idle) == 1:
-            self._idle.insert(0, _Worker(self._settings, self._keys, upload.model.folder))
+            self._idle.insert(0, _Worker(self._settings, self._credentials, upload.model.folder))
         worker = self._idle.pop()
         answer = asyncio.wrap_future(worker.submit(upload))
         try:

@@ -113,6 +113,7 @@ def ray_head(folder, aws, key_hex):
             "RAY_API_SERVER_ADDRESS": dashboard,
             "MLFLOW_TRACKING_URI": tracking,
             "FLOWMARK_KEY": key_hex,
+            "FLOWMARK_NO_MLFLOW": "1",
         }
         environment = user_environment(folder) | variables
         with (

@@ -82,7 +82,8 @@ def test_a_paced_proxy_stops_reading_until_the_replica_takes_chunks(monkeypatch)
     from ray.serve._private.proxy import HTTPProxy
 
     monkeypatch.setattr(HTTPProxy, "proxy_asgi_receive", HTTPProxy.proxy_asgi_receive)
-    ray_internals.pace_uploads()
+    monkeypatch.setattr(HTTPProxy, "__call__", HTTPProxy.__call__)
+    ray_internals.pace_transfers()
     chunks = iter([{"type": "http.request", "body": b"x", "more_body": True}] * 1000 + [{"type": "http.disconnect"}])
 
     async def receive():

@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from pipelines.service.downloads import CHUNK_BYTES, CHUNKS_AHEAD
 from tests.footage import frames_of, write_video
 from tests.pipelines.processes import free_port, is_healthy, serving, user_environment
 from tests.service.clients import busy_worker, posting, wait_for
@@ -102,6 +103,22 @@ def test_a_large_upload_is_not_held_in_memory(service):
 
     assert service.client.post("/v1/detect", content=megabytes()).status_code == 422
     assert max(sizes) - sizes[0] < 150
+
+
+def test_a_slow_download_is_not_held_in_memory(service, sample_clip, tmp_path):
+    large = frames_of(sample_clip, 1, (4000, 4000))[0].to_image()
+    large.save(tmp_path / "large.tif")
+    wait_for(lambda: not service.uploads())
+    [replica] = service.actors("ServeReplica:flowmark:Api")
+
+    def position():
+        return next((file.position for file in replica.open_files() if file.path.endswith("marked.tif")), 0)
+
+    with service.client.stream("POST", "/v1/embed", content=(tmp_path / "large.tif").read_bytes()) as answer:
+        wait_for(lambda: position() >= CHUNKS_AHEAD * CHUNK_BYTES)
+        for _ in range(20):
+            service.client.get("/healthz")
+        assert 0 < position() < 30e6 < int(answer.headers["content-length"]) == len(answer.read())
 
 
 def test_a_client_that_leaves_takes_its_worker_and_files_with_it(service, clip):

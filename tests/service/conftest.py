@@ -18,10 +18,10 @@ TOKEN = "only-for-tests"
 
 
 @contextmanager
-def running(*keys, **settings):
+def running(*keys, signer=None, **settings):
     """A client of a new service. Its `state` is the application's."""
     settings.setdefault("no_ledger", "ledger" not in settings)
-    app = create_app(Settings(**settings), Credentials(keys, TOKEN), "test")
+    app = create_app(Settings(**settings), Credentials(keys, TOKEN, signer), "test")
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     headers = {"Authorization": f"Bearer {TOKEN}"}
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -1,7 +1,7 @@
 """`detect`: the exact ID of a file, or a trustworthy "no mark"."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from flowmark.comparing.original import announced
 from flowmark.comparing.references import References
 from flowmark.errors import DamagedMediaError
 from flowmark.format.payload import FALSE_ALARM_LIMIT, WORD_BITS, signs, word_text
@@ -30,7 +31,7 @@ from flowmark.reading.search import Expected, Known, Search
 from flowmark.reading.thresholds import PLAIN
 from flowmark.schemes import scheme_of
 from flowmark.signing import Credentials, kept_credentials
-from flowmark.storage.files import FileName
+from flowmark.storage.location import FileName, Location
 from flowmark.tracing.inquiry import Inquiry
 from flowmark.tracing.leads import Stretch, find_leads
 from flowmark.tracing.proof import TILE
@@ -86,6 +87,8 @@ def detect(
     key: KeySources = None,
     ledger: LedgerSource = None,
     model: ModelSource = None,
+    may_open: Callable[[Location], bool] | None = None,
+    on_frame: Callable[[], object] | None = None,
 ) -> Detection:
     """Read the mark of a video or still, and look its ID up. `expect`, `key` and `ledger` each take one or several.
 
@@ -93,19 +96,21 @@ def detect(
     beside the blind search. All read copies too damaged for it. Reading stops once sure, unless `scan_all` is set.
     A `region`, as (x, y, width, height) in pixels, confines reading to that part of the picture.
 
-    The file is also read against its `original`, for every ID issued for that. By default this happens when the
-    blind search leaves a doubt and the ledger leads to an original. False opens none.
+    The file is also read against its `original`, whole and for every ID issued for that. By default this happens
+    when the blind search leaves a doubt and the ledger leads to an original. False opens none, and `may_open` can
+    refuse some. `on_frame` is called for each frame, of either file, that this second reading decodes.
     """
     region = None if region is None else Region.of(region)
     with as_file(path, sound=False) as local, ExitStack() as files:
-        tracks, references = video_tracks(local), References(None if original is False else original, files)
+        tracks = video_tracks(local)
+        references = References(None if original is False else original, files, on_frame, may_open)
         identifier, model = Identifier(search := Search.of(key, expect, known, ledger)), load_model(model)
         is_long = not scan_all and len(tracks) == 1 and (header_frame_count(local) or math.inf) > _SHORT_FRAMES
         glanced = _glance(local, tracks[0], model, identifier) if is_long and not region else None
         detection, unclaimed = (glanced, []) if glanced else _scan_tracks(local, tracks, model, identifier, region)
 
-        readers = [partial(_pictures, local, track, region) for track in tracks]
-        inquiry = Inquiry(readers, search, references, _marks_of(detection), may_stop=not scan_all)
+        readers = [partial(_pictures, local, track, region, on_frame) for track in tracks]
+        inquiry = Inquiry(readers, search, references, _marks_of(detection), may_stop=not (scan_all or original))
         if references.named:
             inquiry.against_named(references.named)
         elif original is None:
@@ -182,10 +187,10 @@ def with_trace(detection: Detection, results: Sequence[Traced], search: Search) 
     by_trace = {_name(mark): mark for mark in sorted(chain(*(r.marks for r in results)), key=lambda m: -m.false_alarm)}
     marks, notes = dict[_Name, Mark](), list(detection.notes)
     for mark in _marks_of(detection):
-        formats = [row.format or 1 for row in _rows_of(mark, search)]
-        lacks_layer = _name(mark) not in by_trace and min(formats, default=1) >= LAYERED_FORMAT
+        rows = [] if _name(mark) in by_trace else _rows_of(mark, search)
+        lacks_layer = min((row.format or 1 for row in rows), default=1) >= LAYERED_FORMAT
         own = [each for each in detection.segments if _name(each) == _name(mark)]
-        if lacks_layer and any(each.contradicts(mark, own) for each in results):
+        if lacks_layer and any(each.contradicts(rows, own) for each in results):
             notes.append(f"The tile of {mark.id} was copied onto this file: the trace layer under it is another's.")
             continue
         if lacks_layer and any(each.is_aligned and not each.is_partial for each in results):
@@ -266,10 +271,12 @@ def _scan_tracks(
     return replace(best, segments=segments, damage=damage_text(damage)), unclaimed
 
 
-def _pictures(path: Path, track: int, region: Region | None) -> Iterator[Picture]:
+def _pictures(
+    path: Path, track: int, region: Region | None, on_frame: Callable[[], object] | None
+) -> Iterator[Picture]:
     """For a second reading, after the first has told of any damage."""
     with suppress(DamagedMediaError):
-        for picture in read_pictures(path, track, damage=[]):
+        for picture in announced(read_pictures(path, track, damage=[]), on_frame):
             yield Sample(picture, 0, 0, False, region).picture if region else picture
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
+import pytest
 
 import flowmark
+from flowmark.format.trace import TraceLayer
 
 GOLDEN = Path(__file__).parent / "golden"
 KEY, ID = bytes(range(32)), "0123456789abcdef"
@@ -59,6 +61,40 @@ def test_a_reader_written_from_the_specification_reads_the_golden_video():
     codewords = 2 * all_chips(word).astype("f4") - 1
     indices = [(codewords @ slots_of(grid - np.mean(grids, 0)).imag.astype("f4")).argmax() for grid in grids]
     assert indices == list(range(8))
+
+
+def trace_agreement(differences, word):
+    """Of grids less their originals, by their frames' numbers."""
+    listed = sorted((u * u + v * v, v, u) for u in range(1, 16) for v in range(-16, 16) if v)
+    waves, total = [(v, u) for radius, v, u in listed if 36 <= radius < 256], np.zeros(644)
+    for number, difference in differences.items():
+        spectrum = np.fft.fft2(difference)
+        cover = 2.0 * np.unpackbits(stream(b"trace cover", 81, (number // 64).to_bytes(8, "big")))[:644] - 1
+        total += cover * [part for wave in waves for part in (spectrum[wave].real, spectrum[wave].imag)]
+    own = 2.0 * np.unpackbits(stream(b"trace", 81, np.packbits(word).tobytes()))[:644] - 1
+    return total @ own / np.linalg.norm(total)
+
+
+def test_a_reader_written_from_the_specification_reads_the_golden_trace_layer():
+    marked, original = (np.stack(list(grids_of(GOLDEN / f"{name}-2.mp4"))) for name in ("marked", "original"))
+    for number in (0, 63, 64):
+        assert trace_agreement({number: (marked - original)[number]}, word_of(ID)) > 5
+    assert abs(trace_agreement({64: (marked - original)[0]}, word_of(ID))) < 4
+    assert abs(trace_agreement(dict(enumerate(marked - original)), word_of("f" * 16))) < 4
+    in_phase = slots_of((marked - original).mean(0)).real
+    assert np.mean((np.delete(in_phase, np.s_[4::8]) > 0) == word_of(ID)) > 0.95
+
+
+def test_the_trace_layer_is_as_specified_past_the_end_of_the_index(key):
+    for number in (0, 70_000):
+        pattern = TraceLayer(key, word_of(ID)).pattern(number)
+        assert trace_agreement({number: pattern}, word_of(ID)) == pytest.approx(644**0.5)
+        assert pattern.std() == pytest.approx(1, abs=1e-5)
+
+
+def test_the_golden_trace_layer_reads_against_its_original(key):
+    result = flowmark.detect(GOLDEN / "marked-2.mp4", original=GOLDEN / "original-2.mp4", expect=ID, key=key)
+    assert [(mark.id, mark.source) for mark in result.marks] == [(ID, "trace layer")]
 
 
 def test_the_golden_video_and_still_read_with_the_shipped_model(key):

@@ -29,8 +29,15 @@ class Reference:
 class References:
     """Each file is fetched, hashed and opened once, and lasts as long as `files`. `notes` tells of those not used."""
 
-    def __init__(self, named: FileName | None, files: ExitStack, on_frame: Callable[[], object] | None = None) -> None:
-        self._files, self._on_frame = files, on_frame
+    def __init__(
+        self,
+        named: FileName | None,
+        files: ExitStack,
+        on_frame: Callable[[], object] | None,
+        may_open: Callable[[Location], bool] | None = None,
+    ) -> None:
+        """`may_open` is asked about each file that a ledger names."""
+        self._files, self._on_frame, self._may_open = files, on_frame, may_open
         self._paths: dict[Reference, Path] = {}
         self._recorded: dict[tuple[str, str, str | None], Reference | None] = {}
         self._originals: dict[tuple[Reference, int | None], Original] = {}
@@ -79,6 +86,8 @@ class References:
         try:
             if not was_kept(uri):
                 trouble = "was not kept."
+            elif self._may_open and not self._may_open(Location.parse(uri)):
+                trouble = "may not be opened here."
             elif not (location := Location.parse(uri)).is_file():
                 trouble = "is gone."
             else:

@@ -36,6 +36,7 @@ _OWN_NAME = re.compile(rf"({_MERGED}|{_JOURNAL})\d+-[0-9a-f]{{8}}{_SUFFIX}")
 _SMALL_BYTES = 500_000
 _TIERS = (range(64_000), range(64_000, _SMALL_BYTES))
 """Sizes of file that are merged with each other: up to about 600 rows, and about 5,000."""
+_LARGE_TIER = range(_SMALL_BYTES, 8_000_000)
 _FILES_PER_TIER = 16
 _THREADS = 16
 _BY_OUTPUT = attrgetter("output")
@@ -154,9 +155,12 @@ class Ledger:
         if self.location.is_local:
             remove_abandoned_drafts(Path(self.location.path))
 
-    def tidy(self) -> None:
-        """Merge small files once there are many. That stays cheap however large the ledger is, and can always wait."""
-        for sizes in _TIERS:
+    def tidy(self, *, large: bool = False) -> None:
+        """Merge small files once there are many. That stays cheap however large the ledger is, and can always wait.
+
+        Merging `large` ones too takes seconds, and keeps a long archive from leaving thousands of files.
+        """
+        for sizes in (*_TIERS, _LARGE_TIER) if large else _TIERS:
             with suppress(OSError, InputError):
                 if len(self._parts(sizes)) > _FILES_PER_TIER:
                     (self.location / _JOURNAL).delete()  # Fails for a writer who may only add, and so cannot merge.

@@ -36,8 +36,6 @@ class Row:
     """Of the mark."""
     model: str | None = None
     model_uri: str | None = None
-    settings: str | None = None
-    """What an archive was asked for, as JSON."""
     key_fingerprint: str | None = None
     status: str
     """With an ID: pending, marked or replaced. Without: failed or ignored."""

@@ -38,7 +38,7 @@ def detection_page(
             summary=_summary(result, bool(expect)),
             checks={
                 "Looked for": " or ".join(expect) if expect else "Any ID under the keys given",
-                "Region": result.region and f"{result.region} (x, y, width, height)",
+                "Region": f"{result.region} (x, y, width, height)" if result.region else None,
                 "Read against": ", ".join(against),
             },
             notes=all_notes(result),
@@ -76,7 +76,7 @@ def _finding(result: Detection, mark: Mark, with_original: bool) -> Finding:
         "Recorded as": "; ".join(map(describe_row, rows[:_MOST_LISTED])) or "Not in any ledger that was read",
         "Chance of a false ID": f"Under {max(mark.false_alarm, 1e-99):.0e}",
         "Key fingerprint": mark.key_fingerprint,
-        "The original's SHA-256": reference and reference.sha256,
+        "The original's SHA-256": reference.sha256 if reference else None,
     }
     sentence = _SOURCES.get(mark.source, "Not read: the ledger records that this copy was marked again with a later ID")
     return Finding("Copies", f"ID {mark.id}", sentence, "; ".join(spans), figures, terms)

@@ -178,7 +178,8 @@ def _by_layer(suspects: Suspects, trials: list[_Trials], tile_total: np.ndarray,
 
 
 def _proved(ids: Sequence[str], chances: np.ndarray, shares: np.ndarray) -> dict[str, float]:
-    return {ids[n]: float(chances[n] / shares[n]) for n in np.flatnonzero(chances < FALSE_ALARM_LIMIT * shares)}
+    places = np.flatnonzero(chances < FALSE_ALARM_LIMIT * shares).tolist()
+    return {ids[n]: float(chances[n] / shares[n]) for n in places}
 
 
 def _bounds(packed: np.ndarray, unpack: Callable[[np.ndarray], np.ndarray], trials: Sequence[_Trials]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Reading one copy against one original."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from flowmark.comparing.original import Original, SequentialOriginal
 from flowmark.comparing.references import Reference
 from flowmark.format.payload import parse_id
 from flowmark.keys import Key
+from flowmark.ledger import Row
 from flowmark.media.picture import Picture
 from flowmark.reading.identify import runs
 from flowmark.reading.scan import Segment
@@ -39,18 +40,25 @@ class Mark:
 
 @dataclass(frozen=True)
 class Traced:
-    marks: Sequence[Mark] = ()
-    segments: Sequence[Segment] = ()
-    is_aligned: bool = False
-    """Whether any frame showed the original."""
-    is_partial: bool = False
+    marks: Sequence[Mark]
+    segments: Sequence[Segment]
+    records: np.ndarray = field(repr=False, compare=False)
+    """Of each sample that showed the original."""
+    is_partial: bool
     """Whether reading stopped before the end."""
 
-    def contradicts(self, mark: Mark, segments: Sequence[Segment]) -> bool:
-        """Whether other IDs' trace layers fill most of the `segments` of a tile, or lie anywhere if it has none."""
-        rivals = {
-            each.id for each in self.marks if (each.source, each.key_fingerprint) == (LAYER, mark.key_fingerprint)
-        }
+    @property
+    def is_aligned(self) -> bool:
+        return bool(len(self.records))
+
+    def contradicts(self, rows: Sequence[Row], segments: Sequence[Segment]) -> bool:
+        """Whether others' trace layers fill most of the `segments` of an ID's tile, or lie anywhere if it has none.
+
+        The ID's `rows` must have this same original. From another, its layer could lie elsewhere in the picture.
+        """
+        issued = {(row.key_fingerprint, row.source_sha256) for row in rows}
+        read = ((each, each.compared_with) for each in self.marks if each.source == LAYER and each.compared_with)
+        rivals = {each.id for each, original in read if issued == {(each.key_fingerprint, original.sha256)}}
         theirs = {n for each in self.segments if each.id in rivals for n in range(each.start, each.end)}
         own = {n for each in segments for n in range(each.start, each.end)}
         return bool(rivals) and 2 * len(own & theirs) >= len(own)
@@ -93,7 +101,7 @@ def trace(
                 break
     named = early or named_among(suspects, 1 - _STOPS_SHARE - _OTHERS_SHARE) or named_among(others, _OTHERS_SHARE)
     records = readings.records
-    return Traced(_marks(named, records, reference), list(_segments(named, records)), bool(len(records)), bool(early))
+    return Traced(_marks(named, records, reference), list(_segments(named, records)), records, bool(early))
 
 
 def _marks(named: Sequence[Named], records: np.ndarray, reference: Reference | None) -> list[Mark]:

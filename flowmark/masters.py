@@ -22,12 +22,11 @@ from flowmark.media.parts.cutting import Cutting, Part, cut
 from flowmark.media.parts.encoding import encode_part
 from flowmark.media.parts.joining import join_parts
 from flowmark.media.parts.large_files import HashedFile, LargeFile, PagedFile, SharedFile, SpooledFile
-from flowmark.media.parts.part_file import PART_FORMAT, BrokenPartError, PartEnd, read_records, write_record
+from flowmark.media.parts.part_file import PART_FORMAT, BrokenPartError, Encoded, PartEnd, read_records, write_record
 from flowmark.media.picture import Picture
 from flowmark.media.reading.source import Source
 from flowmark.media.scheduling import codec_threads
 from flowmark.media.writing.encoders import Encoding
-from flowmark.media.writing.track_writer import FrameFacts
 from flowmark.media.writing.transcode import PictureChange
 from flowmark.model.runtime import Model
 from flowmark.signing import Signer
@@ -177,7 +176,7 @@ class PartMarker:
 
         return mark
 
-    def _kept(self, copy: PartedCopy, psnrs: list[float]) -> Iterator[FrameFacts | av.Packet]:
+    def _kept(self, copy: PartedCopy, psnrs: list[float]) -> Iterator[Encoded]:
         """A damaged part is deleted, so that it is marked again."""
         for part in self.survey.cutting.parts:
             place = self.place(copy, part)

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count, groupby, islice
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from flowmark.errors import FlowMarkError
 from flowmark.storage.location import Location
-from pipelines.archive.worker import MOST_SHARING, Beginning, OutageError, Outcome, Task, Work, Worker
+from pipelines.archive.worker import MOST_SHARING, Beginning, OutageError, Outcome, PreemptedError, Task, Work, Worker
 from pipelines.archive.worklist import ListedFile, Worklist, WorkResult
 from pipelines.isolation import BugError, StartError
 
@@ -240,7 +240,8 @@ def work_slot(dispatcher: Dispatcher, slot: int, settings: WorkerSettings, model
                     pause = min(1.2 * pause, _LONGEST_PAUSE_SECONDS)
                     continue
                 (serial, task), pause = taken, _FIRST_PAUSE_SECONDS
-                dispatcher.finish(slot, serial, task.run(worker))
+                with suppress(PreemptedError):
+                    dispatcher.finish(slot, serial, task.run(worker))
     except CalledOffError:
         raise
     except Exception as error:

@@ -25,9 +25,9 @@ from flowmark.storage.location import Location
 from pipelines.archive.child import Headers
 from pipelines.archive.marking import Copy, MarkingWork
 from pipelines.archive.request import suffix_of
-from pipelines.archive.worker import MOST_SHARING, Beginning, Outcome, Task, Worker, each_whole
+from pipelines.archive.worker import MOST_SHARING, Beginning, Outcome, PreemptedError, Task, Worker, each_whole
 from pipelines.archive.worklist import ListedFile, Worklist, WorkResult
-from pipelines.isolation import Isolated
+from pipelines.isolation import Isolated, KilledError
 
 _MOST_REPAIRS = 2
 _HEADER_SECONDS = 60
@@ -89,6 +89,8 @@ class _Step(Task):
             except IndivisibleError as error:
                 _log.warning("%r is marked in a single pass: %s.", source.uri, error)
                 return each_whole(self.files)
+            except KilledError as error:
+                raise PreemptedError from error
 
         done = worker.judged(source, step)
         if isinstance(done, WorkResult):
@@ -170,7 +172,7 @@ class _Joining(_Step):
         with self._draft(copy.output) as draft:
             try:
                 joined: JoinedCopy = worker.call_child("join", self.survey, self.copy, draft, work.signer)
-            except BrokenPartError:
+            except (BrokenPartError, FileNotFoundError):  # Or another run has finished, and cleared the folder.
                 if self.repairs == _MOST_REPAIRS:
                     raise
                 return Outcome(then=(replace(again, repairs=self.repairs + 1),))

@@ -38,6 +38,10 @@ class OutageError(Exception):
     """A store stays away. That is no fault of the file in hand, so the run stops and records nothing against it."""
 
 
+class PreemptedError(Exception):
+    """The task is to be handed out again, as if its worker had died."""
+
+
 @dataclass(frozen=True)
 class LocalSource:
     path: Path

@@ -202,8 +202,7 @@ def test_copies_from_one_decoding_do_not_see_each_others_changes(tmp_path):
 
 
 def two_recordings(path):
-    first, second = (write_clip(path, frames=20, options=SHORT_GOPS, size=size).read_bytes() for size in [(96, 64)] * 2)
-    path.write_bytes(first + second)
+    path.write_bytes(2 * write_clip(path, frames=20, options=SHORT_GOPS).read_bytes())
     return path
 
 
@@ -230,6 +229,20 @@ def test_what_cannot_be_joined_is_left_to_a_single_pass(name, make, encoding, tm
     source = make(tmp_path / name)
     with pytest.raises(IndivisibleError):
         encoded_parts(source, cut(Source.of(source), source.suffix, Encoding(**encoding), 0.3))
+
+
+def test_false_keyframes_are_noticed_at_the_seam(tmp_path):
+    def flagged(packet):
+        packet.is_keyframe = True
+        return packet
+
+    still = np.full((64, 96, 3), 200, np.uint8)
+    frames = [av.VideoFrame.from_ndarray(np.where(np.arange(64)[:, None, None] == row, 0, still)) for row in range(40)]
+    honest = write_video(tmp_path / "a.mov", frames, "qtrle", pixel_format="rgb24", g="100")
+    source = remux(honest, tmp_path / "b.mov", flagged)
+    cutting = cut(Source.of(source), ".mov", Encoding(), PART_SECONDS)
+    with pytest.raises(IndivisibleError, match="depends on earlier ones"):
+        joined(source, cutting, encoded_parts(source, cutting)[0], tmp_path / "parted.mov")
 
 
 def test_a_truncated_source_is_refused_before_any_part(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import dropwhile, pairwise
@@ -150,7 +151,8 @@ def _parts(
 def _has_cues(source: Source, track: int, last: Keyframe | None) -> bool:
     with source.container() as container:
         stream = container.streams[track]
-        container.seek(stream.start_time or 0, stream=stream)  # The demuxer reads them at the first seek.
+        with suppress(av.FFmpegError):
+            container.seek(stream.start_time or 0, stream=stream)  # The demuxer reads them at the first seek.
         return not last or (len(stream.index_entries) > 0 and stream.index_entries[-1].timestamp >= last.pts)
 
 

@@ -1,5 +1,6 @@
 """Encoding one part of a video, for several copies from one decoding."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -24,7 +25,7 @@ from flowmark.media.parts.cutting import (
     new_encoder,
     times_checksum,
 )
-from flowmark.media.parts.part_file import write_record
+from flowmark.media.parts.part_file import Seam, write_record
 from flowmark.media.picture import Picture
 from flowmark.media.reading.decoding import TrackDecoder
 from flowmark.media.reading.source import Source
@@ -46,15 +47,14 @@ def encode_part(source: Source, cutting: Cutting, part: Part, copies: Sequence[t
         first = next(pictures)  # Even for a later part: it settles the encoder's colours, and the picture's rotation.
         track = SourceTrack(stream, first)
         encoding = TrackEncoding(track, ENCODERS[cutting.encoder], cutting.settings, CONTAINERS[cutting.suffix])
-        pictures = _pictures_from(part.entry, decoder, container) if part.entry else chain([first], pictures)
         try:
+            pictures = _pictures_from(part.entry, decoder, container) if part.entry else chain([first], pictures)
             encoders = [_PartEncoder(encoding, cutting, part, *copy) for copy in copies]
             _encode(part, pictures, encoding, encoders)
-        except DamagedMediaError as error:  # Only a single pass can tell damage from a keyframe that is none.
-            raise IndivisibleError(f"the part from frame {part.first_frame} does not decode on its own") from error
-        except av.FFmpegError:
-            check_memory(f"encode {source.name}", cutting.pixels)
-            raise
+        except (DamagedMediaError, av.FFmpegError) as error:
+            check_memory(f"mark {source.name}", cutting.pixels)
+            # Only a single pass can tell damage from a keyframe that is none.
+            raise IndivisibleError(f"the part from frame {part.first_frame} cannot be marked on its own") from error
 
 
 def _pictures_from(entry: Keyframe, decoder: TrackDecoder, container: InputContainer) -> Iterator[Picture]:
@@ -74,14 +74,18 @@ def _encode(
     part: Part, pictures: Iterator[Picture], encoding: TrackEncoding, encoders: Sequence["_PartEncoder"]
 ) -> None:
     """In an open GOP, the part's last frames are decoded after the next part's keyframe, and from it."""
-    shape, times, previous_seconds, frames_after = _shape(encoding.track.first.frame), list[int](), 0.0, 0
+    shape, times, previous_seconds = _shape(encoding.track.first.frame), list[int](), 0.0
     for picture in pictures:
         frame, pts = picture.frame, picture.frame.pts or 0
         if _shape(frame) != shape:
             raise IndivisibleError("its size or pixel format changes")
         if pts < part.start:
             continue
-        frame.pict_type = encoding.frame_type(frame, picture.seconds, previous_seconds) if times else PictureType.I
+        frame.pict_type = encoding.frame_type(frame, picture.seconds, previous_seconds)
+        if pts == part.end or (pts == part.start and part.first_frame):
+            frame.pict_type, seam = PictureType.I, Seam(_checksum(frame))
+            for encoder in encoders:
+                write_record(encoder.file, seam)
         previous_seconds = picture.seconds
         if part.end is None or pts < part.end:
             times.append(pts)
@@ -89,13 +93,16 @@ def _encode(
             continue
         if not (waiting := [encoder for encoder in encoders if encoder.wants_to_see_on]):
             break
-        frame.pict_type, frames_after = frame.pict_type if frames_after else PictureType.I, frames_after + 1
         for encoder in waiting:
             encoder.show(frame)
     if (len(times), times_checksum(times)) != (part.frames, part.times_checksum):
         raise IndivisibleError("its packets do not each give one frame, at their own time")
     for encoder in encoders:
         encoder.finish()
+
+
+def _checksum(frame: av.VideoFrame) -> int:
+    return zlib.crc32(b"".join(samples.tobytes() for samples in planes.components(frame)))
 
 
 def _shape(frame: av.VideoFrame) -> tuple[int, int, str]:
@@ -125,7 +132,7 @@ class _PartEncoder:
     def __init__(
         self, encoding: TrackEncoding, cutting: Cutting, part: Part, change: PictureChange, file: BinaryIO
     ) -> None:
-        self._change, self._file, self._first_frame = change, file, part.first_frame
+        self._change, self.file, self._first_frame = change, file, part.first_frame
         self._looks_ahead = cutting.encoder in LOOK_AHEAD
         self._lead_in = _X264_LEAD_IN if cutting.encoder.startswith("libx264") and part.first_frame else ()
         self._shown = self._frames = self._packets = 0
@@ -139,7 +146,7 @@ class _PartEncoder:
 
     def encode(self, picture: Picture, facts: FrameFacts) -> None:
         self._change(picture)
-        write_record(self._file, facts)
+        write_record(self.file, facts)
         frame = picture.frame
         frame_types = (*self._lead_in, frame.pict_type) if not self._frames else (frame.pict_type,)
         self._frames += 1
@@ -162,5 +169,5 @@ class _PartEncoder:
             packet.pts = number = (packet.pts or 0) + shift
             packet.dts = None if packet.dts is None else packet.dts + shift
             if 0 <= number - self._first_frame < self._frames:
-                write_record(self._file, packet)
+                write_record(self.file, packet)
                 self._packets += 1

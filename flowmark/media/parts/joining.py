@@ -9,9 +9,11 @@ import av
 from av.container import InputContainer
 from av.stream import Discard
 
+from flowmark.errors import FlowMarkError
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.openable import Draft
 from flowmark.media.parts.cutting import Cutting, IndivisibleError, checked_packets, headers_digest
+from flowmark.media.parts.part_file import Encoded, Seam
 from flowmark.media.reading.source import Source, format_name
 from flowmark.media.reading.timing import time_base_of
 from flowmark.media.writing import audit
@@ -24,7 +26,7 @@ from flowmark.media.writing.transcode import Rewritten
 _Timed = tuple[Fraction, FrameFacts | av.Packet]
 
 
-def join_parts(source: Source, cutting: Cutting, encoded: Iterable[FrameFacts | av.Packet], draft: Draft) -> Rewritten:
+def join_parts(source: Source, cutting: Cutting, encoded: Iterable[Encoded], draft: Draft) -> Rewritten:
     """`encoded` has the records of every part, in order. The other tracks come from the source."""
     with source.container() as container:
         (track,) = source_tracks(source, container)
@@ -44,16 +46,23 @@ def join_parts(source: Source, cutting: Cutting, encoded: Iterable[FrameFacts | 
                 else:
                     output.copy(record)
             output.finish()
-        except BaseException:
+        except BaseException as error:
             output.abandon()
+            if isinstance(error, av.FFmpegError):
+                raise FlowMarkError(f"could not join the parts of {source.name}: {error.strerror}") from error
             raise
         not_carried = audit.losses(source, container, draft, plan, [writer])
     return Rewritten([cutting.frames], writer.encoding.encoder.codec, not_carried)
 
 
-def _timed(encoded: Iterable[FrameFacts | av.Packet], time_base: Fraction) -> Iterator[_Timed]:
-    seconds = Fraction(0)
+def _timed(encoded: Iterable[Encoded], time_base: Fraction) -> Iterator[_Timed]:
+    seconds, open_seam = Fraction(0), None
     for record in encoded:
+        if isinstance(record, Seam):
+            if open_seam not in (None, record):
+                raise IndivisibleError("a frame that it calls a keyframe depends on earlier ones")
+            open_seam = None if open_seam else record
+            continue
         if isinstance(record, FrameFacts):
             seconds = record.pts * time_base
         yield seconds, record

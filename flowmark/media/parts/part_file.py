@@ -31,7 +31,15 @@ class PartEnd:
     """Of the change to its pictures, before the codec."""
 
 
-Record = FrameFacts | av.Packet | PartEnd
+@dataclass(frozen=True)
+class Seam:
+    """Both of two neighbours decode the later one's first frame, and must have seen the same."""
+
+    checksum: int
+
+
+Encoded = FrameFacts | av.Packet | Seam
+Record = Encoded | PartEnd
 
 
 def write_record(file: BinaryIO, record: Record) -> None:
@@ -43,6 +51,8 @@ def write_record(file: BinaryIO, record: Record) -> None:
         fields = ["packet", record.pts, record.dts, record.is_keyframe, record.size]
         fields.append([(each.data_type, each.data_size) for each in side_data])
         data = b"".join(map(memoryview, (record, *side_data)))
+    elif isinstance(record, Seam):
+        fields, data = ["seam", record.checksum], b""
     else:
         fields, data = ["end", record.psnr], b""
     text = json.dumps(fields, separators=(",", ":")).encode()
@@ -66,6 +76,8 @@ def read_records(file: BinaryIO) -> Iterator[Record]:
                 packet = _packet(data, size, side_data)
                 packet.pts, packet.dts, packet.is_keyframe = pts, dts, is_keyframe
                 yield packet
+            case ["seam", checksum]:
+                yield Seam(checksum)
             case ["end", psnr]:
                 yield PartEnd(psnr)
                 return

@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import tee
+from typing import NamedTuple
 
 from flowmark.errors import InputError
 from flowmark.keys import Key
@@ -35,11 +36,7 @@ def plan(
         check_labels(json.loads(labels), key)
     worklist.execute("CREATE INDEX by_output ON files (output)")
     worklist.execute("CREATE INDEX by_id ON files (id) WHERE id IS NOT NULL")
-    fingerprint = key.fingerprint
-    for history in ledger.histories():
-        _keep_former_name(worklist, history)
-        _compare(worklist, history, fingerprint, settings, redo)
-    _skip_unchanged_outputs(worklist, destination)
+    _skip_unchanged_outputs(worklist, destination, _finished(worklist, ledger, key.fingerprint, settings, redo))
     if worklist.waiting_totals()[0]:
         _fail_harmful_outputs(worklist, destination, ledger)
 
@@ -59,6 +56,26 @@ def _refuse_clashes(worklist: Worklist) -> None:
             )
 
 
+class _Finished(NamedTuple):
+    """A file that needs no work, if its output still has this version."""
+
+    number: int
+    output_version: str
+    history: Sequence[Row]
+
+
+def _finished(
+    worklist: Worklist, ledger: Ledger, key_fingerprint: str, settings: CopySettings, redo: bool
+) -> Iterator[_Finished]:
+    """In order of output."""
+    has_ids = worklist.execute("SELECT 1 FROM files WHERE id IS NOT NULL").fetchone()
+    for history in ledger.histories():
+        _keep_former_name(worklist, history)
+        if has_ids:
+            _fail_reused_ids(worklist, history)
+        yield from _compare(worklist, history, key_fingerprint, settings, redo)
+
+
 def _keep_former_name(worklist: Worklist, history: Sequence[Row]) -> None:
     output = history[0].output
     for suffix in {suffix_of(row.source) for row in history if row.id} & FORMERLY_ADDED_SUFFIXES.keys():
@@ -68,18 +85,21 @@ def _keep_former_name(worklist: Worklist, history: Sequence[Row]) -> None:
         )
 
 
-def _compare(
-    worklist: Worklist, history: Sequence[Row], key_fingerprint: str, settings: CopySettings, redo: bool
-) -> None:
-    """Note one output's history with the files that it concerns."""
+def _fail_reused_ids(worklist: Worklist, history: Sequence[Row]) -> None:
     output = history[0].output
     for video_id in {row.id for row in history} - {None}:
         worklist.execute(
             "UPDATE files SET status = 'failed', error = ? WHERE id = ? AND output != ?",
             (f"The ID {video_id} already names {output} in the ledger", video_id, output),
         )
+
+
+def _compare(
+    worklist: Worklist, history: Sequence[Row], key_fingerprint: str, settings: CopySettings, redo: bool
+) -> Iterator[_Finished]:
+    """One output's history with the files that it concerns."""
     query = "SELECT number, source, version, id, labels, status FROM files WHERE output = ?"
-    for number, source, version, video_id, labels, status in worklist.execute(query, (output,)).fetchall():
+    for number, source, version, video_id, labels, status in worklist.execute(query, (history[0].output,)).fetchall():
         last = next((row for row in reversed(history) if row.id or row.source == source), None)
         done_as = None
         if last and not status and (last.source, last.source_version) == (source, version):
@@ -91,8 +111,17 @@ def _compare(
                 if difference := settings.difference(last):
                     details = json.dumps({"other_settings": difference})
                     worklist.execute("UPDATE files SET details = ? WHERE number = ?", (details, number))
-        stored = json.dumps([vars(row) for row in history])
-        worklist.execute("UPDATE files SET history = ?, output_version = ? WHERE number = ?", (stored, done_as, number))
+        if done_as is None:
+            _note_history(worklist, number, history)
+        else:
+            worklist.execute("UPDATE files SET output_version = ? WHERE number = ?", (done_as, number))
+            yield _Finished(number, done_as, history)
+
+
+def _note_history(worklist: Worklist, number: int, history: Sequence[Row]) -> None:
+    """Not for skipped files, whose histories would be most of a large worklist."""
+    stored = json.dumps([vars(row) for row in history])
+    worklist.execute("UPDATE files SET history = ? WHERE number = ?", (stored, number))
 
 
 def _named_as_still(source: str) -> bool:
@@ -100,12 +129,13 @@ def _named_as_still(source: str) -> bool:
     return suffix_of(source) in STILL_SUFFIXES and not Location(source).name.startswith("._")
 
 
-def _skip_unchanged_outputs(worklist: Worklist, destination: Location) -> None:
-    query = "SELECT number, output, output_version FROM files WHERE output_version NOT NULL AND status IS NULL"
-    rows, outputs = tee(worklist.execute(f"{query} ORDER BY output"))
-    for (number, _, version), state in zip(rows, states_of(destination / row[1] for row in outputs), strict=True):
-        if state.version == version:
-            worklist.execute("UPDATE files SET status = 'skipped' WHERE number = ?", (number,))
+def _skip_unchanged_outputs(worklist: Worklist, destination: Location, finished: Iterable[_Finished]) -> None:
+    files, ahead = tee(finished)
+    for file, state in zip(files, states_of(destination / each.history[0].output for each in ahead), strict=True):
+        if state.version == file.output_version:
+            worklist.execute("UPDATE files SET status = ifnull(status, 'skipped') WHERE number = ?", (file.number,))
+        else:
+            _note_history(worklist, file.number, file.history)
 
 
 def _fail_harmful_outputs(worklist: Worklist, destination: Location, ledger: Ledger) -> None:

@@ -43,7 +43,8 @@ _SAMPLES_A_LOOK = 4
 _LOOKS_TO_RAISE, _LOOKS_TO_LOWER = 3, 10
 _LOOKS_TO_FAIL = THOROUGH_SAMPLES // _SAMPLES_A_LOOK
 """As many as a file's mark is given."""
-_BLANK_LEVELS = 1.0
+_CARD_SHARE = 0.75
+"""A picture with this much in one flat shade is a title or credits, where the limiter leaves little room for a mark."""
 
 
 def embed_stream(
@@ -224,14 +225,15 @@ class _Track:
             if self._hits == _LOOKS_TO_LOWER:
                 self._level, self._hits = max(self._level - 1, 0), 0
             return
-        if all(grid[0].std() < _BLANK_LEVELS for grid in latest):  # Black between items is no reason to stop.
+        if (flat_share := min(map(_flat_share, latest))) == 1:  # Black between items says nothing of the strength.
             for _ in latest:
                 self._unproved.pop()
             return
-        self._hits, self._misses = 0, self._misses + 1
-        if self._level + 1 < len(BOOSTS) and self._misses == _LOOKS_TO_RAISE:
+        can_rise = self._level + 1 < len(BOOSTS)
+        self._hits, self._misses = 0, self._misses + (can_rise or flat_share < _CARD_SHARE)
+        if can_rise and self._misses == _LOOKS_TO_RAISE:
             self._level, self._misses = self._level + 1, 0
-        elif self._misses == _LOOKS_TO_FAIL:
+        elif not can_rise and self._misses == _LOOKS_TO_FAIL:
             raise _unreadable(
                 f"even at {BOOSTS[-1]:g} times the strength, so marking stopped at frame {self._frames:,}"
             )
@@ -244,6 +246,10 @@ class _Track:
             self._margin = margin if self._margin is None else min(margin, self._margin)
             self._unproved.clear()
         return margin is not None
+
+
+def _flat_share(grid: np.ndarray) -> float:
+    return float(np.mean(np.abs(grid[0] - np.median(grid[0])) < 2))
 
 
 def _unreadable(where: str) -> UnreadableMarkError:

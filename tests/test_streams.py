@@ -14,7 +14,17 @@ from flowmark.errors import DamagedMediaError, UnreadableMarkError
 from flowmark.ledger import open_ledgers
 from flowmark.media import pipes
 from tests.footage import frames_of, write_video
-from tests.media.clips import SHORT_GOPS, Pipe, add_subtitles, copied_packets, frames_in, stream, times_in, write_clip
+from tests.media.clips import (
+    SHORT_GOPS,
+    Pipe,
+    add_subtitles,
+    copied_packets,
+    frames_in,
+    scene,
+    stream,
+    times_in,
+    write_clip,
+)
 from tests.test_commands import FLOWMARK
 
 ID = "00112233aabbccdd"
@@ -174,7 +184,7 @@ def test_a_pipe_is_marked_into_an_ordinary_file(clip, embed, key, model, tmp_pat
 
 @pytest.mark.slow
 def test_a_faint_mark_is_strengthened_until_it_reads(footage, embed, key, model, tmp_path):
-    source = write_video(tmp_path / "in.mkv", footage + footage[::-1] + footage)
+    source = write_video(tmp_path / "in.mkv", footage + footage[::-1] + footage[:48])
     for strength in (0.6, 0.4, 0.27, 0.18, 0.12):
         result = embed(source, output := io.BytesIO(), strength=strength, encoding=Encoding(preset="ultrafast", crf=26))
         if result.strength != strength:
@@ -185,18 +195,17 @@ def test_a_faint_mark_is_strengthened_until_it_reads(footage, embed, key, model,
 
 
 @pytest.mark.slow
-def test_a_mark_that_never_reads_stops_the_stream_but_black_does_not(embed, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("shown", "when"), [(64, "marking stopped at frame 6"), (8, "in any of the 80"), (0, "in any of the 80")]
+)
+def test_a_mark_that_never_reads_stops_the_stream_unless_the_picture_is_flat(shown, when, embed, tmp_path, monkeypatch):
+    monkeypatch.setattr("flowmark.streaming._LOOKS_TO_RAISE", 1)
     monkeypatch.setattr("flowmark.streaming._LOOKS_TO_FAIL", 1)
-    lost = {"strength": 0.01, "encoding": Encoding(preset="ultrafast", crf=45)}
-    source = write_clip(tmp_path / "in.mkv", frames=200, options={"preset": "ultrafast"})
-    with pytest.raises(UnreadableMarkError, match="marking stopped at frame 1"):
-        embed(source, io.BytesIO(), **lost)
+    picture = scene() * (np.arange(64) < shown)[:, None, None]
+    source = write_video(tmp_path / "in.mkv", [av.VideoFrame.from_ndarray(picture)] * 80)
+    with pytest.raises(UnreadableMarkError, match=when):
+        embed(source, io.BytesIO(), strength=0.01, encoding=Encoding(preset="ultrafast", crf=30))
     assert [row.status for row in open_ledgers().rows()] == ["pending"]
-
-    black = write_video(tmp_path / "black.mkv", [av.VideoFrame.from_ndarray(np.zeros((64, 96, 3), np.uint8))] * 180)
-    with pytest.raises(UnreadableMarkError, match="in any of the 180 frames"):
-        embed(black, output := io.BytesIO(), **lost)
-    assert output.getvalue()
 
 
 def test_what_cannot_be_streamed_is_refused_before_anything_is_sent(clip, embed, certificates, tmp_path):

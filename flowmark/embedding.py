@@ -34,7 +34,7 @@ from flowmark.storage.location import FileName, Location
 BOOSTS = (1.0, 1.6, 2.5)
 """When the mark does not read back, it is written again this many times as strong as asked."""
 _SMALLEST_SIDE = 96
-_READ_BACK_PLACES = 4
+_READ_BACK_PLACES = 5
 THOROUGH_STRIDE, THOROUGH_SAMPLES = 6, 48
 _DEFAULT_ENCODING = Encoding()
 
@@ -253,7 +253,9 @@ def read_back(
 
 def _margin(draft: Openable, track: int, video_id: str, model: Model, key: Key) -> float:
     for sample in (_spread_grids, _opening_grids):
-        if (margin := proved_margin(sample(draft, track), video_id, model, key)) is not None:
+        grids = sample(draft, track)
+        # The first frame is marked more strongly than the rest, so it cannot speak for them.
+        if (margin := proved_margin(grids[len(grids) > 1 :], video_id, model, key)) is not None:
             return margin
     raise UnreadableMarkError
 

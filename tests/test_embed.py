@@ -77,7 +77,7 @@ def test_a_mark_that_cannot_be_read_back_leaves_no_file(key, tmp_path):
 
 def test_a_coarse_encoding_gets_a_stronger_mark(source, key, tmp_path):
     short = write_video(tmp_path / "in.mp4", frames_of(source, 6))
-    result = flowmark.embed(short, tmp_path / "out.mp4", id=ID, key=key, encoding=flowmark.Encoding(crf=38))
+    result = flowmark.embed(short, tmp_path / "out.mp4", id=ID, key=key, encoding=flowmark.Encoding(crf=40))
     assert result.strength > 1
     assert flowmark.detect(tmp_path / "out.mp4", key=key).id == ID
 

@@ -1,12 +1,13 @@
 """How visible and how costly a mark is. Every metric takes a clip's original frames and its marked ones.
 
-A still is a clip of one frame. Levels are those of 8-bit samples. The costly metrics look at every `step`-th frame.
+A still is a clip of one frame. Levels are those of 8-bit samples. The costly metrics look at every `step`-th frame, and at
+the first few, whose mark is stronger.
 """
 
 import gc
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 SSIM_WINDOW, SSIM_SIGMA = 11, 1.5
 LPIPS_CROP = 256
+_OPENING_FRAMES = 2
 BLOCK = 32
 SMOOTH_DEVIATION = 2.0
 LIMITED_LUMA_WEIGHTS = np.array([[0.299, 0.587, 0.114]]) * 219 / 255
@@ -54,10 +56,10 @@ def psnr(original: Frames, marked: Frames) -> float:
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def ssim(original: Frames, marked: Frames, step: int = 24) -> float:
+def ssim(original: Frames, marked: Frames, step: int = 36) -> float:
     """SSIM with the standard Gaussian window, averaged over R, G and B of every `step`-th frame."""
-    pairs = _pairs(original, marked, smallest_side=SSIM_WINDOW)[::step]
-    return float(np.mean([_ssim(_rgb(a), _rgb(b)) for a, b in pairs]))
+    pairs = _pairs(original, marked, smallest_side=SSIM_WINDOW)
+    return _sampled_mean(lambda a, b: _ssim(_rgb(a), _rgb(b)), pairs, step)
 
 
 def _ssim(a: np.ndarray, b: np.ndarray) -> float:
@@ -76,7 +78,7 @@ def _ssim(a: np.ndarray, b: np.ndarray) -> float:
     return float((luminance * structure).mean(dtype=np.float64))
 
 
-def lpips_distance(original: Frames, marked: Frames, step: int = 24) -> float:
+def lpips_distance(original: Frames, marked: Frames, step: int = 36) -> float:
     """LPIPS-VGG on the central 256x256 pixels, unscaled, of every `step`-th frame."""
     import torch
 
@@ -84,8 +86,8 @@ def lpips_distance(original: Frames, marked: Frames, step: int = 24) -> float:
         top, left = (max(side - LPIPS_CROP, 0) // 2 for side in (frame.height, frame.width))
         return torch.from_numpy(_rgb(frame)[None, top : top + LPIPS_CROP, left : left + LPIPS_CROP] / 255).movedim(3, 1)
 
-    pairs = _pairs(original, marked, smallest_side=16)[::step]
-    return float(np.mean([_lpips()(centre(a), centre(b)).item() for a, b in pairs]))
+    pairs = _pairs(original, marked, smallest_side=16)
+    return _sampled_mean(lambda a, b: _lpips()(centre(a), centre(b)).item(), pairs, step)
 
 
 @cache
@@ -95,23 +97,23 @@ def _lpips() -> "nn.Module":
     return load_lpips()
 
 
-def vmaf(original: Frames, marked: Frames, step: int = 12) -> Vmaf:
-    """The mean VMAF of every `step`-th frame, by libvmaf's default model. Motion is measured on all frames."""
-    score = _vmaf(_pairs(original, marked, smallest_side=64), step)
-    return Vmaf(score, score / _vmaf(_pairs(original, original), step))
+def vmaf(original: Frames, marked: Frames) -> Vmaf:
+    """The mean VMAF of all frames, by libvmaf's default model."""
+    score = _vmaf(_pairs(original, marked, smallest_side=64))
+    return Vmaf(score, score / _vmaf(_pairs(original, original)))
 
 
-def _vmaf(pairs: Sequence[tuple[av.VideoFrame, av.VideoFrame]], step: int) -> float:
+def _vmaf(pairs: Sequence[tuple[av.VideoFrame, av.VideoFrame]]) -> float:
     with scratch_folder() as folder:
         log = folder / "vmaf.json"
-        _run_libvmaf(pairs, step, log)
+        _run_libvmaf(pairs, log)
         gc.collect()  # The log is written when the filter graph is freed.
         return json.loads(log.read_text())["pooled_metrics"]["vmaf"]["mean"]
 
 
-def _run_libvmaf(pairs: Sequence[tuple[av.VideoFrame, av.VideoFrame]], step: int, log: Path) -> None:
+def _run_libvmaf(pairs: Sequence[tuple[av.VideoFrame, av.VideoFrame]], log: Path) -> None:
     graph = av.filter.Graph()
-    scorer = graph.add("libvmaf", log_fmt="json", log_path=str(log), n_subsample=str(step))
+    scorer = graph.add("libvmaf", log_fmt="json", log_path=str(log))
     sink = graph.add("buffersink")
     scorer.link_to(sink)
     sources = []
@@ -180,6 +182,16 @@ def _pairs(original: Frames, marked: Frames, smallest_side: int = 1) -> list[tup
     if min(width, height) < smallest_side:
         raise InputError(f"This metric needs {smallest_side} pixels a side or more, but frames are {width}x{height}.")
     return list(zip(original, marked, strict=True))
+
+
+def _sampled_mean(
+    metric: Callable[[av.VideoFrame, av.VideoFrame], float],
+    pairs: Sequence[tuple[av.VideoFrame, av.VideoFrame]],
+    step: int,
+) -> float:
+    """An estimate of the mean over all frames. Each sampled frame stands for those up to the next one."""
+    chosen = [*range(min(_OPENING_FRAMES, len(pairs))), *range(_OPENING_FRAMES, len(pairs), step)]
+    return float(np.average([metric(*pairs[n]) for n in chosen], weights=np.diff([*chosen, len(pairs)])))
 
 
 def _mean_square(values: np.ndarray) -> float:

@@ -18,7 +18,8 @@ _ROUNDING_ENERGY, _ROUNDING_SHARE = 1 / 12, 0.24
 
 def hiding_power(xp: ModuleType, luma: Maps, scene: Scene, tuning: Tuning) -> Maps:
     """For each cell, the mean squared RGB error that its surroundings hide."""
-    means, squares = _cell_means(luma - 128), _cell_means((luma - 128) ** 2)
+    centred = luma - 128
+    means, squares = _cell_means(centred), _cell_means(centred * centred)
     variance = _corner_means(xp, squares) - _corner_means(xp, means) ** 2
     # Shading, as on a cheek, has a large variance and hides nothing.
     texture = _corner_means(xp, squares - means * means)
@@ -70,8 +71,8 @@ def _soft_minimum(gain: Maps, limit: Maps) -> Maps:
 
 
 def _cell_means(maps: Maps) -> Maps:
-    rows = sum(maps[..., y::CELL, :] for y in range(CELL))
-    return sum(rows[..., x::CELL] for x in range(CELL)) / CELL**2  # type: ignore[index]
+    rows = maps[..., ::CELL, :] + maps[..., 1::CELL, :] + maps[..., 2::CELL, :] + maps[..., 3::CELL, :]
+    return (rows[..., ::CELL] + rows[..., 1::CELL] + rows[..., 2::CELL] + rows[..., 3::CELL]) / CELL**2
 
 
 def _means_of_four(maps: Maps) -> Maps:

@@ -17,7 +17,7 @@ from flowmark.media.picture import Picture
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import PoseFinder
 
-_FRAMES_PER_GAIN = 4
+_FRAMES_PER_GAIN = 6
 _FRAMES_PER_READING = (12, 48)
 _SLIGHT = 0.005
 

@@ -144,7 +144,7 @@ def add_stretched(samples: np.ndarray, bits: int, change: np.ndarray) -> None:
     change = cv2.resize(change, (width, height), interpolation=cv2.INTER_LINEAR)
 
     plain = _with_plain_rows(samples)
-    cv2.addWeighted(plain, 1, change, 1, 0, dst=plain, dtype=cv2.CV_8U if bits == 8 else cv2.CV_16U)
+    cv2.add(plain, change, dst=plain, dtype=cv2.CV_8U if bits == 8 else cv2.CV_16U)
     if bits not in (8, 16):
         np.minimum(plain, 2**bits - 1, out=plain)
     if plain is not samples:

@@ -31,11 +31,11 @@ class Tuning:
     """A further factor for a still, which has one frame to be read from."""
     opening_gain: float = 1.5
     """What the first frame of a shot gets on top. Encoders put a keyframe there, and the eye has not yet settled..."""
-    opening_decay: float = 0.25
+    opening_decay: float = 0.15
     """...and the share of that which is left after each frame."""
     trace_share: float = 0.22
     """Of the energy that stays from frame to frame."""
-    index_level: float = 0.55
+    index_level: float = 0.5
     """A factor on the index at 720p..."""
     index_growth: float = 1.27
     """...and another for each halving of the pixels, since codecs erase a small picture's index sooner."""
@@ -51,14 +51,14 @@ class Tuning:
     texture_worth: float = 3.0
     shading_worth: float = 0.05
     """...counting the variance within cells, and that between them, at no more than these."""
-    ceiling: float = 1.5
+    ceiling: float = 1.1
     """The most that any block of a calm picture may get..."""
-    masking_motion: float = 4.0
+    masking_motion: float = 2.5
     """...and the motion that doubles it."""
     usual_margin: float = 6.0
     adaptation: float = 0.35
     """A shot whose bits read at another margin than the usual one is scaled by this power of their ratio..."""
-    adaptation_range: tuple[float, float] = (0.85, 1.5)
+    adaptation_range: tuple[float, float] = (0.85, 1.3)
     cancellation: float = 0.5
     """...and this share of the picture's own push on each bit is cancelled."""
 
@@ -186,5 +186,5 @@ COMPACT = ModelConfig(
     jnd=False,
     mask_decoder=False,
     sees_scene=True,
-    tuning=Tuning(level=1.5),
+    tuning=Tuning(level=1.6),
 )

@@ -72,7 +72,7 @@ def test_lpips_grows_with_the_mark():
 
 @pytest.mark.slow
 def test_vmaf_compares_with_the_sources_own_score(capfd):
-    same, blurred = metrics.vmaf(panning(), panning(), step=2), metrics.vmaf(panning(), panning(blur=5), step=2)
+    same, blurred = metrics.vmaf(panning(), panning()), metrics.vmaf(panning(), panning(blur=5))
     assert same.score > 95 and same.ratio == 1
     assert blurred.ratio == pytest.approx(blurred.score / same.score)
     assert blurred.ratio < 0.8

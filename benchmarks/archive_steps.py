@@ -77,8 +77,6 @@ def tree(folder: str, count: str) -> None:
 
 def start(source: str, destination: str) -> dict[str, float]:
     """Time all of a run but its workers. Then begin a real run, and note the memory once some files are done."""
-    import psutil
-
     from flowmark.keys import load_key
     from flowmark.model.runtime import Model
     from flowmark.storage.location import Location
@@ -95,10 +93,6 @@ def start(source: str, destination: str) -> dict[str, float]:
 
     def watch(progress: RunProgress) -> None:
         if progress.done >= _UNDER_WAY_FILES:
-            for process in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    if "ray::Dispatcher" in "".join(process.cmdline()):
-                        found["dispatcher"] = process.memory_info().rss / 1e6
             raise KeyboardInterrupt
 
     with suppress(KeyboardInterrupt):

@@ -27,6 +27,22 @@ def step(name: str, *arguments: object) -> dict[str, float]:
     return json.loads(run_script("archive_steps.py", name, *arguments).output)
 
 
+def start(args: argparse.Namespace, scratch: Path) -> None:
+    source = copies(clip := Clip(360, 2), 1, scratch / "in")
+    print_header(f"What starting costs: one file of {clip}", "Command", "Seconds", "CPU seconds")
+    commands = {
+        "`embed`": ["embed", source / "000.mp4", scratch / "out.mp4"],
+        "`archive --no-mlflow`": ["archive", source, scratch / "a", "--no-mlflow"],
+        "`archive`, creating MLflow's database": ["archive", source, scratch / "b"],
+        "`archive`": ["archive", source, scratch / "c"],
+    }
+    for name, arguments in commands.items():
+        cost = run(FLOWMARK, *arguments)
+        print_row(name, f"{cost.wall_seconds:.1f}", f"{cost.cpu_seconds:.1f}")
+    cost = run("env", "RAY_ADDRESS=local", FLOWMARK, "archive", source, scratch / "d", "--no-mlflow")
+    print_row("`archive --no-mlflow` on a private Ray", f"{cost.wall_seconds:.1f}", "")  # Ray's processes are not ours.
+
+
 def throughput(args: argparse.Namespace, scratch: Path) -> None:
     cores, seconds, frames = len(os.sched_getaffinity(0)), [], []
     for files in (args.files, 1):
@@ -38,7 +54,7 @@ def throughput(args: argparse.Namespace, scratch: Path) -> None:
     caption = f"Frames a second on {cores} cores: {args.files * cores} files of {args.clip}"
     print_header(caption, "", "Seconds", "Bare loop, a process a core", "`flowmark archive`", "Ratio")
     for name, count, (looped, archived) in (
-        ("Whole command, with Ray's start and end", frames[0], seconds[0]),
+        ("Whole command, with its start and end", frames[0], seconds[0]),
         ("Less a run of one file a core", frames[0] - frames[1], [a - b for a, b in zip(*seconds, strict=True)]),
     ):
         print_row(
@@ -47,7 +63,7 @@ def throughput(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def planning(args: argparse.Namespace, scratch: Path) -> None:
-    columns = ("Objects", "Run", "Driver's CPU seconds", "Per 10,000", "Driver's peak MB", "Dispatcher's MB")
+    columns = ("Objects", "Run", "Driver's CPU seconds", "Per 10,000", "Driver's peak MB")
     print_header("Planning on a local folder, and memory once the workers are under way", *columns)
     for count in args.objects:
         folder = scratch / str(count)
@@ -55,8 +71,7 @@ def planning(args: argparse.Namespace, scratch: Path) -> None:
         for name, destination in (("First", "new"), ("Rerun, all finished", "finished")):
             found = step("start", folder / "in", folder / destination)
             seconds = (f"{found['seconds']:.2f}", f"{found['seconds'] / count * 1e4:.2f}")
-            memory = (f"{found[process]:.0f}" if process in found else "" for process in ("driver", "dispatcher"))
-            print_row(f"{count:,}", name, *seconds, *memory)
+            print_row(f"{count:,}", name, *seconds, f"{found['driver']:.0f}")
 
 
 def nodes(args: argparse.Namespace, scratch: Path) -> None:
@@ -67,7 +82,7 @@ def nodes(args: argparse.Namespace, scratch: Path) -> None:
         print_row(*map(str, row.values()))
 
 
-PARTS = {part.__name__: part for part in (throughput, planning, nodes)}
+PARTS = {part.__name__: part for part in (start, throughput, planning, nodes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -78,8 +93,9 @@ if __name__ == "__main__":
     parser.add_argument("--node-files", type=int, default=18)
     arguments = parser.parse_args()
     os.environ["FLOWMARK_KEY"] = secrets.token_hex(32)
-    os.environ.pop("RAY_ADDRESS", None)
+    for variable in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+        os.environ.pop(variable, None)
     for chosen in arguments.parts:
         with tempfile.TemporaryDirectory(prefix="flowmark-") as temporary:
-            os.environ["FLOWMARK_LEDGER"] = f"{temporary}/default ledger"
+            os.environ |= {"FLOWMARK_LEDGER": f"{temporary}/default ledger", "XDG_DATA_HOME": temporary}
             PARTS[chosen](arguments, Path(temporary))

@@ -12,7 +12,7 @@ ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0
 WORKDIR /src
 COPY pyproject.toml LICENSE ./
 COPY flowmark/sample/CREDITS.txt flowmark/sample/
-RUN touch README.md && pip install '.[cluster]'
+RUN touch README.md && pip install '.[cluster,sign]'
 
 FROM cpu-libraries AS train-libraries
 RUN pip install '.[train]'

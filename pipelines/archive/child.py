@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import cv2
 
@@ -12,6 +13,7 @@ from flowmark.embedding import Embedded, embed, never_readable
 from flowmark.errors import InputError, UnreadableMarkError
 from flowmark.format.payload import KnownIds
 from flowmark.keys import Key
+from flowmark.ledger import Ledger, Ledgers
 from flowmark.masters import JoinedCopy, Master, PartedCopy, PartMarker, Survey, open_large
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.containers.naming import own_suffix
@@ -39,6 +41,16 @@ def _format(source: Path | BinaryIO, suffix: str) -> str:
     if chosen is None:
         raise InputError("Its format cannot be written; in a manifest, give it an output ending in .mkv or .png")
     return chosen
+
+
+def _opened_if_whole(places: Sequence[Location], keys: Sequence[Key], known: Sequence[KnownIds]) -> Ledgers:
+    """Another node may have no ledger at the same path, or one of its own."""
+    try:
+        ledgers = Ledgers(map(Ledger.open, places), named=False)
+    except (InputError, OSError):
+        return Ledgers()
+    own = {key.fingerprint: ids.ids for key in keys if (ids := ledgers.known_ids(key))}
+    return ledgers if all(set(each.ids) <= set(own.get(each.key_fingerprint, ())) for each in known) else Ledgers()
 
 
 class Headers:
@@ -77,6 +89,7 @@ class Child(Headers):
         cv2.setNumThreads(1)
         super().__init__(report)
         self._keys, self._known = keys, known
+        self._ledgers: Ledgers | None = None
         self._frames, self._expected_frames = 0, 0
         self._model = ReportingModel(model_folder, device, self._show_progress)
 
@@ -128,8 +141,25 @@ class Child(Headers):
     def join(self, survey: Survey, copy: PartedCopy, draft: Location, signer: Signer | None) -> JoinedCopy:
         return self._part_marker(survey, 0).join(copy, draft, signer)
 
-    def detect(self, path: Path, scan_all: bool) -> Detection:
-        return detect(path, known=self._known, scan_all=scan_all, key=self._keys, ledger=False, model=self._model)
+    def detect(
+        self, path: Path, name: str, ledgers: tuple[Location, ...], options: dict[str, Any], page: Path | None
+    ) -> Detection:
+        """A node that cannot see the driver's ledgers still has their IDs, but no way to the originals."""
+        if self._ledgers is None:
+            self._ledgers = _opened_if_whole(ledgers, self._keys, self._known)
+        known = () if self._ledgers else self._known
+        given = {"key": self._keys, "ledger": self._ledgers, "model": self._model, "on_frame": self._show_progress}
+        result = detect(path, known=known, **given, **options)
+        result = replace(result, damage=result.damage and result.damage.replace(str(path), name))
+        if known and options["original"] is None and not result.found:
+            result = replace(
+                result, notes=(*result.notes, "Its worker cannot see the ledger, so no original was tried.")
+            )
+        if page and result.marks:
+            from flowmark.reports.detection_page import detection_page
+
+            page.write_text(detection_page(result, path, name=Location(name).name), "utf-8")
+        return result
 
     def _part_marker(self, survey: Survey, expected_frames: int) -> PartMarker:
         self._frames, self._expected_frames = 0, expected_frames

@@ -22,7 +22,7 @@ _PUBLISH_SECONDS = 10
 _PARAM_LETTERS = 1000
 _STATUSES = {
     "archive": ("marked", "skipped", "failed", "ignored"),
-    "scan": ("found", "unmarked", "failed", "ignored"),
+    "scan": ("found", "unmarked", "undetermined", "failed", "ignored"),
 }
 
 

@@ -46,11 +46,11 @@ class ScanState:
         return waiting - worklist.waiting_totals()[0]
 
     def add(self, finished: Iterable[tuple[ListedFile, WorkResult]]) -> None:
-        """Failures are left out, to be tried again. Saves grow rarer as the scan goes on, so that they stay few."""
+        """Files without an answer are tried again. Saves grow rarer as the scan goes on, so that they stay few."""
         self._unsaved += (
             [file.source.uri, file.version, result.status, result.error, result.details]
             for file, result in finished
-            if result.status != "failed"
+            if result.status not in ("failed", "undetermined")
         )
         now = time.monotonic()
         if now - self._saved > min((now - self._started) / 20, _MOST_UNSAVED_SECONDS):

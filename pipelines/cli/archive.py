@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flowmark.cli.common import Once, Outcome, Subparsers, add_command
+from flowmark.cli.detect import parse_region
 from flowmark.cli.options import (
     add_key_option,
     add_label_option,
@@ -53,6 +54,15 @@ def add_commands(commands: Subparsers) -> None:
     archive.add_argument("--ledger", metavar="URI", action=Once, help="a central ledger, in place of one in DST")
     add_label_option(archive)
     scan.add_argument("--scan-all", action="store_true", help="read each file whole, to find every ID in it")
+    scan.add_argument(
+        "--region", metavar="X,Y,W,H", type=parse_region, action=Once, help="read only this part, in pixels"
+    )
+    against = scan.add_mutually_exclusive_group()
+    against.add_argument("--original", metavar="FILE", action=Once, help="read against this, for far fainter marks")
+    against.add_argument(
+        "--no-original", dest="original", action="store_const", const=False, help="open none that the ledger leads to"
+    )
+    scan.add_argument("--pages", metavar="FOLDER", action=Once, help="write a page of evidence for each marked file")
     scan.add_argument("--report", metavar="FILE.csv", help="also write a table of every file")
     scan.add_argument("--redo", action="store_true", help="start again, although an interrupted scan has read some")
     add_setting(
@@ -163,25 +173,41 @@ def _some(lines: list[str], total: int | None = None, rest: str = "the ledger") 
 
 def _scan(args: argparse.Namespace) -> Outcome:
     from flowmark.keys import resolve_keys
+    from flowmark.reading.samples import Region
     from flowmark.storage.location import Location
-    from pipelines.archive.scan import scan
+    from pipelines.archive.scan import Question, scan
 
     source, pool, keys = Location.parse(args.source), _pool(args), resolve_keys(args.key_file)
-    report, state = (None if name is None else Location.parse(name) for name in (args.report, args.state))
-    model, options = _model(args), {"scan_all": args.scan_all, "redo": args.redo}
+    report, state, pages = (
+        None if name is None else Location.parse(name) for name in (args.report, args.state, args.pages)
+    )
+    original = args.original if args.original in (None, False) else Location.parse(args.original)
+    model, question = _model(args), Question(args.scan_all, original, args.region and Region.of(args.region), pages)
     named = {"source": source, "model": model.fingerprint, "model_uri": args.model_uri}
     fingerprints = {"key_fingerprint": ",".join(key.fingerprint for key in keys)}
-    with _watched(args, "Scanning", named | fingerprints | options) as (monitor, follow):
-        scanned = scan(source, keys, model, args.ledger, pool, follow, report=report, state=state, **options)
+    with _watched(args, "Scanning", named | fingerprints | vars(question)) as (monitor, follow):
+        scanned = scan(
+            source,
+            keys,
+            model,
+            args.ledger,
+            pool,
+            follow,
+            question=question,
+            report=report,
+            state=state,
+            redo=args.redo,
+        )
         findings = scanned.findings
         statuses = Counter({finding.file: finding.status for finding in findings}.values())
-        counts = {status: statuses[status] for status in ("found", "unmarked", "failed", "ignored")}
+        counts = {status: statuses[status] for status in ("found", "unmarked", "undetermined", "failed", "ignored")}
         monitor.count(counts)
     found = [_describe_found(finding, len(keys) > 1) for finding in findings if finding.id]
     failed = [f"Failed: {f.file}: {f.error}" for f in findings if f.status == "failed"]
-    lines = [", ".join(f"{count:,} {status}" for status, count in counts.items())]
+    doubted = [f"Undetermined: {f.file}: {f.notes}" for f in findings if f.status == "undetermined"]
+    lines = [", ".join(f"{count:,} {status}" for status, count in counts.items() if count or status != "undetermined")]
     lines += [f"{scanned.resumed:,} had been read by an interrupted scan."] if scanned.resumed else []
-    lines += [line for each in (found, failed) for line in _some(each, len(each), "--json or --report")]
+    lines += [line for each in (found, doubted, failed) for line in _some(each, len(each), "--json or --report")]
     data = {**counts, "resumed": scanned.resumed, "mlflow_run_id": monitor.mlflow_run_id}
     return Outcome({**data, "files": [asdict(finding) for finding in findings]}, lines, 1 if failed else 0)
 
@@ -192,6 +218,8 @@ def _describe_found(finding: "Finding", several_keys: bool) -> str:
         several_keys and f"key {finding.key_fingerprint}",
         finding.original and f"a copy of {finding.original}",
         *(f"{name}={value}" for name, value in finding.labels.items()),
+        finding.compared_with and "read against its original",
+        finding.credentials and f"signed as {finding.credentials}",
         finding.error and f"but {finding.error}",
     ]
     return ", ".join(part for part in parts if part)

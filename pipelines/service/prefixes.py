@@ -32,6 +32,12 @@ class Prefixes:
     def for_reading(self, text: str) -> Location:
         return self._within(text, self.read_only + self.writable, "read")
 
+    def may_read(self, place: Location) -> bool:
+        try:
+            return bool(self.for_reading(place.uri))
+        except ForbiddenError:
+            return False
+
     def for_writing(self, text: str) -> Location:
         return self._within(text, self.writable, "write")
 

@@ -11,6 +11,7 @@ from flowmark.marking.marker import MAX_STRENGTH
 from flowmark.media.containers.kinds import CONTAINERS
 from flowmark.media.stills.writing import STILL_SUFFIXES
 from flowmark.media.writing.encoders import Encoding
+from flowmark.reading.samples import Region
 from flowmark.text import parse_bitrate
 
 MAX_BATCH_FILES = 10_000
@@ -80,18 +81,33 @@ class EmbedOptions(MarkOptions):
 
 class ReadOptions(Strict):
     expect: list[Id] = Field(default=[], description="Confirm this ID; works on more damaged copies. Repeatable.")
+    original: str | None = Field(
+        default=None, description="A URI or absolute path under an allowed prefix. Default: the ledger's."
+    )
+    report: bool = Field(default=False, description="Answer with the page of the command's --report, not JSON.")
 
 
 class DetectOptions(ReadOptions):
     scan_all: bool = Field(default=False, description="Read the whole file, and list every ID with its times.")
+    region: str | None = Field(
+        default=None, pattern=r"^[0-9]{1,9}(,[0-9]{1,9}){3}$", description="X,Y,W,H in pixels: read only this part."
+    )
+    no_original: bool = Field(default=False, description="Open no original that the ledger leads to.")
+
+    @property
+    def box(self) -> Region | None:
+        return None if self.region is None else Region.of(Region(*map(int, self.region.split(","))))
+
+    @model_validator(mode="after")
+    def _can_be_read(self) -> "DetectOptions":
+        _ = self.box
+        if self.no_original and self.original is not None:
+            raise ValueError("`original` and `no_original` exclude each other")
+        return self
 
 
 class VerifyOptions(ReadOptions):
     frames: int | None = Field(default=None, ge=1, description="The original's frame count, to check the end too.")
-    original: str | None = Field(
-        default=None, description="A URI or absolute path under an allowed prefix. Default: the ledger's."
-    )
-    report: bool = Field(default=False, description="Answer with the page of `flowmark verify --report`, not JSON.")
 
 
 class BatchFile(Strict):

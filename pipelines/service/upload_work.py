@@ -18,6 +18,7 @@ from flowmark.errors import FlowMarkError, InputError
 from flowmark.keys import hide_keys
 from flowmark.ledger import check_labels
 from flowmark.media.containers.naming import own_suffix
+from flowmark.reports.detection_page import detection_page
 from flowmark.reports.page import report_page
 from flowmark.signing import keep_manifest
 from flowmark.storage.files import sha256_of
@@ -107,12 +108,27 @@ class UploadWork:
         with _service_at_fault():
             (ledgers := self._ledgers.snapshot()).check_keys(self._keys)
         common: dict[str, Any] = {"expect": options.expect, "key": self._keys, "ledger": ledgers, "model": self._model}
-        if isinstance(options, DetectOptions):
-            return asdict(detect(UPLOAD, scan_all=options.scan_all, **common))
         # Checked again at the last moment, since links may have changed while the upload waited.
-        original = None if options.original is None else Prefixes.of(self._settings).for_reading(options.original)
+        prefixes = Prefixes.of(self._settings)
+        original = None if options.original is None else prefixes.for_reading(options.original)
+        if isinstance(options, DetectOptions):
+            found = detect(
+                UPLOAD,
+                original=False if options.no_original else original,
+                may_open=prefixes.may_read,
+                scan_all=options.scan_all,
+                region=options.box,
+                on_frame=self._report,
+                **common,
+            )
+            verdict = "found" if found.found else "undetermined" if found.undetermined else "unmarked"
+            if options.report:
+                return {"verdict": verdict, "page": detection_page(found, UPLOAD, expect=options.expect)}
+            return {"verdict": verdict, "json": asdict(found)}
         result = verify(UPLOAD, original=original, original_frames=options.frames, on_frame=self._report, **common)
-        return {"verdict": result.verdict, "page": report_page(result, UPLOAD)} if options.report else asdict(result)
+        if options.report:
+            return {"verdict": result.verdict, "page": report_page(result, UPLOAD)}
+        return {"verdict": result.verdict, "json": asdict(result)}
 
 
 @contextmanager

@@ -44,6 +44,7 @@ _EMBED_HEADERS = {
     "signed": "Whether it has Content Credentials.",
     "model": "The model that did the work.",
 }
+_READING_ANSWERS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/html": {}}}, **refusals(403)}
 
 router = APIRouter(prefix="/v1", tags=["files"], responses=refusals(408, 413, 415, 422, 429, 500, 503))
 
@@ -121,23 +122,23 @@ async def embed(request: Request, options: Annotated[EmbedOptions, Query()], fol
     return Download(folder / name, kind, headers)
 
 
-@router.post("/detect", response_model=Detection, openapi_extra=_FILE_BODY)
+@router.post("/detect", response_model=Detection, openapi_extra=_FILE_BODY, responses=_READING_ANSWERS)
 async def detect(request: Request, options: Annotated[DetectOptions, Query()], folder: Folder) -> Response:
     """The file's ID, as `flowmark detect --json` gives it. A file without a mark also gets 200."""
-    answer, model = await request.app.state.uploads.process(request, folder, options)
-    return JsonAnswer(answer, headers={_header("model"): model})
+    return await _read(request, options, folder)
 
 
-@router.post(
-    "/verify",
-    response_model=Verification,
-    openapi_extra=_FILE_BODY,
-    responses={200: {"content": {"text/html": {}}}, **refusals(403)},
-)
+@router.post("/verify", response_model=Verification, openapi_extra=_FILE_BODY, responses=_READING_ANSWERS)
 async def verify(request: Request, options: Annotated[VerifyOptions, Query()], folder: Folder) -> Response:
     """How a copy differs from its original, as `flowmark verify --json` gives it. Every verdict gets 200."""
+    return await _read(request, options, folder)
+
+
+async def _read(request: Request, options: DetectOptions | VerifyOptions, folder: Path) -> Response:
     if options.original is not None:
         request.app.state.prefixes.for_reading(options.original)  # Before the upload is read.
     answer, model = await request.app.state.uploads.process(request, folder, options)
     headers = {_header("model"): model, _header("verdict"): answer["verdict"]}
-    return HTMLResponse(answer["page"], headers=headers) if options.report else JsonAnswer(answer, headers=headers)
+    return (
+        HTMLResponse(answer["page"], headers=headers) if options.report else JsonAnswer(answer["json"], headers=headers)
+    )

@@ -6,6 +6,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import av
+import numpy as np
+
 import flowmark
 from flowmark.ledger.folder import FOLDER, Ledger
 from flowmark.storage.listing import walk
@@ -22,6 +25,11 @@ def _footage():
 def clip(path, frames=3, codec="libx264", **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     return write_video(path, _footage()[:frames], codec, **options)
+
+
+def averaged(path, *copies):
+    frames = (np.mean([frame.to_ndarray() for frame in each], 0) for each in zip(*map(frames_of, copies), strict=True))
+    return write_video(path, [av.VideoFrame.from_ndarray(each.round().astype("u1"), "yuv420p") for each in frames])
 
 
 def still(path):

@@ -12,19 +12,23 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import flowmark
+from flowmark.ledger import Ledger, open_ledgers
+from flowmark.signing import Signer
 from flowmark.storage.location import Location
+from pipelines.archive.child import Child
 from pipelines.archive.monitoring import Monitor, Monitoring
 from pipelines.archive.pool import Pool
-from pipelines.archive.scan import scan
+from pipelines.archive.scan import Finding, scan
 from pipelines.archive.scan_state import ScanState
 from pipelines.archive.worklist import Worklist
-from tests.pipelines.archives import clip, counts, outputs, rows
+from tests.footage import frames_of, write_video
+from tests.pipelines.archives import averaged, clip, counts, outputs, rows
 from tests.pipelines.commands import flowmark_here
 from tests.pipelines.processes import free_port, started, user_environment
 from tests.pipelines.test_archive_kills import Faults
 from tests.service.clients import wait_for
 
-ID = "00112233aabbccdd"
+ID, OTHER_ID = "00112233aabbccdd", "ffeeddcc99887766"
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +135,46 @@ def test_a_scan_goes_on_from_where_it_was_interrupted(key, model, tmp_path):
     assert scanned("other question", "--scan-all") == scanned("redone", "--redo") == 0
 
 
+@pytest.fixture(scope="module")
+def issued(sample_clip, key, certificates, tmp_path_factory):
+    """An original, a ledger, and in `suspects` an average of the copies of two recipients."""
+    folder, signer = tmp_path_factory.mktemp("issued"), Signer.load(certificates.chain, certificates.key)
+    original = write_video(folder / "original.mp4", frames_of(sample_clip, 8, (640, 360)))
+    for name in (ID, OTHER_ID):
+        options = {"ledger": folder / "book", "labels": {"to": name[0]}, "signer": signer}
+        flowmark.embed(original, folder / f"{name}.mp4", id=name, key=key, **options)
+    (folder / "suspects").mkdir()
+    averaged(folder / "suspects/average.mp4", folder / f"{ID}.mp4", folder / f"{OTHER_ID}.mp4")
+    return folder
+
+
+@pytest.mark.slow
+def test_a_scan_names_every_recipient_with_the_evidence(issued):
+    options = ["--ledger", issued / "book", "--original", issued / "original.mp4", "--pages", "pages", "--json"]
+    found = json.loads(flowmark_here("scan", issued / "suspects", *options).stdout)["files"]
+    assert sorted((each["id"], each["labels"]["to"]) for each in found) == [(ID, "0"), (OTHER_ID, "f")]
+    for each in found:
+        assert (each["compared_with"], each["read_from"]) == (str(issued / "original.mp4"), "trace layer")
+        assert Path(each["credentials"]).is_file() and each["id"] in Path(each["page"]).read_text()
+
+
+@pytest.mark.slow
+def test_a_worker_that_cannot_see_the_ledger_still_has_its_ids_and_says_so(issued, key, model, tmp_path):
+    known = (open_ledgers(issued / "book").known_ids(key),)
+    Ledger.at(tmp_path / "its own").create()
+    for ledger, sees in ((issued / "book", True), (tmp_path / "its own", False), (tmp_path / "none", False)):
+        child = Child(lambda *_: None, model.folder, "cpu", [key], known)
+        found = child.detect(clip(tmp_path / "a.mp4", 1), "a.mp4", (Location.parse(ledger),), {"original": None}, None)
+        assert any("cannot see the ledger" in note for note in found.notes) != sees
+
+
+@pytest.mark.parametrize("option", ["--original=gone.mp4", "--original=a.txt", "--region=0,0,1,1", "--pages=a.txt"])
+def test_what_would_fail_every_file_of_a_scan_is_refused_first(option, tmp_path):
+    clip(tmp_path / "in/a.mp4")
+    Path("a.txt").write_text("Not footage.")
+    assert flowmark_here("scan", "in", option).returncode == 2
+
+
 def test_a_stored_scan_is_read(tmp_path):
     state = ScanState(Location.parse(tmp_path), "question")
     (state.folder / "a.json").upload(Path(__file__).parents[1] / "golden/scan-1.json")
@@ -138,4 +182,4 @@ def test_a_stored_scan_is_read(tmp_path):
         worklist.execute("INSERT INTO files (source, version, labels) VALUES ('/suspects/a.mp4', '4-1', '{}')")
         assert state.restore(worklist) == 1
         [(_, result)] = worklist.results()
-    assert (result.status, list(result.details["marks"])) == ("found", [ID])
+    assert (result.status, Finding("a", "found", **result.details["marks"][0]).id) == ("found", ID)

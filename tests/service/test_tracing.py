@@ -8,7 +8,10 @@ import pytest
 
 import flowmark
 from flowmark.ledger import open_ledgers
+from flowmark.signing import Signer
+from tests.certificates import validated
 from tests.footage import frames_of, write_video
+from tests.pipelines.archives import averaged
 from tests.service.clients import posting, status_of, wait_for
 from tests.service.conftest import running
 
@@ -98,6 +101,42 @@ def test_verify_compares_with_the_ledgers_original_and_can_show_the_change(clien
     assert page.text.count("data:image/jpeg") >= 2
 
 
+def test_detect_names_every_recipient_and_opens_only_allowed_originals(client, root, clip, key, tmp_path):
+    ids, original = ["a" * 16, "b" * 16], f"{root}/masters/clip.mov"
+    for each in ids:
+        flowmark.embed(original, tmp_path / f"{each}.mp4", id=each, key=key, ledger=root / "own")
+    average = averaged(tmp_path / "average.mp4", *(tmp_path / f"{each}.mp4" for each in ids)).read_bytes()
+    for asked in ({"original": original}, {}):
+        marks = client.post("/v1/detect", params=asked, content=average).json()["marks"]
+        assert sorted((mark["id"], mark["compared_with"]["uri"]) for mark in marks) == [
+            (each, original) for each in ids
+        ]
+    page = client.post("/v1/detect", params={"original": original, "report": True}, content=average)
+    assert page.headers["x-flowmark-verdict"] == "found" and all(each in page.text for each in ids)
+
+    outside = client.post(f"/v1/detect?expect={OLD_ID}", content=clip.read_bytes())
+    assert outside.headers["x-flowmark-verdict"] == "undetermined"
+    assert f"{clip} may not be opened" in outside.json()["notes"][0]
+    assert not client.post(f"/v1/detect?expect={OLD_ID}&no_original=true", content=clip.read_bytes()).json()["notes"]
+
+
+def test_detect_reads_a_region(client, root):
+    old = (root / "old.mov").read_bytes()
+    assert client.post("/v1/detect?region=0,0,640,360", content=old).json()["id"] == OLD_ID
+    for region in ("0,0,640", "0,0,1,1", "600,300,640,360"):
+        assert client.post(f"/v1/detect?region={region}", content=old).status_code == 422
+
+
+def test_a_signed_upload_leads_back_to_its_manifest(client, key, still, certificates, tmp_path):
+    assert client.post("/v1/embed?sign=true", content=still).status_code == 422
+    with running(key, signer=Signer.load(certificates.chain, certificates.key), ledger=(str(tmp_path),)) as signing:
+        marked, plain = (signing.post(f"/v1/embed{asked}", content=still) for asked in ("", "?sign=false"))
+        [credentials] = signing.post("/v1/detect", content=marked.content).json()["credentials"]
+    assert (marked.headers["x-flowmark-signed"], plain.headers["x-flowmark-signed"]) == ("true", "false")
+    assert validated(marked.content, certificates)["validation_state"] == "Trusted"
+    assert credentials["output_sha256"] == hashlib.sha256(marked.content).hexdigest()
+
+
 def test_a_copy_of_an_upload_is_intact_only_by_its_hash_or_a_named_original(client, root, clip, tmp_path):
     (marked := tmp_path / "marked.mov").write_bytes(client.post("/v1/embed", content=clip.read_bytes()).content)
     assert client.post("/v1/verify", content=marked.read_bytes()).json()["verdict"] == "intact"
@@ -110,9 +149,10 @@ def test_a_copy_of_an_upload_is_intact_only_by_its_hash_or_a_named_original(clie
 
 
 @pytest.mark.parametrize("name", ["ROOT/old.mov", "ROOT/masters/../old.mov", "ROOT/masters/link.mov", "the upload", ""])
-def test_an_original_outside_the_prefixes_is_refused(client, root, still, name):
+@pytest.mark.parametrize("route", ["detect", "verify"])
+def test_an_original_outside_the_prefixes_is_refused(client, root, still, name, route):
     asked = {"original": name.replace("ROOT", str(root)), "report": True}
-    assert client.post("/v1/verify", params=asked, content=still).status_code == 403
+    assert client.post(f"/v1/{route}", params=asked, content=still).status_code == 403
 
 
 def test_a_link_made_during_the_upload_is_refused_too(client, root, clip, still):

@@ -20,7 +20,11 @@ def add_commands(subparsers: Subparsers) -> None:
     detect = add_command(subparsers, "detect", _detect, "read a file's ID, and name its original")
     detect.add_argument("--scan-all", action="store_true", help="read the whole file, and list every ID with its times")
     detect.add_argument(
-        "--region", metavar="X,Y,W,H", type=_region, action=Once, help="read only this part of the picture, in pixels"
+        "--region",
+        metavar="X,Y,W,H",
+        type=parse_region,
+        action=Once,
+        help="read only this part of the picture, in pixels",
     )
     against = detect.add_mutually_exclusive_group()
     against.add_argument(
@@ -50,7 +54,7 @@ def describe_tracing(result: "Detection | Verification", search: dict[str, Any],
     return lines
 
 
-def _region(text: str) -> tuple[int, int, int, int]:
+def parse_region(text: str) -> tuple[int, int, int, int]:
     try:
         x, y, width, height = map(int, text.split(","))
     except ValueError:

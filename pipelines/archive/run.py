@@ -110,7 +110,7 @@ def archive(
         if on_progress:
             on_progress(progress)
         if time.monotonic() - tidied_at > _TIDY_SECONDS:
-            ledger.tidy()
+            ledger.tidy(large=True)
             tidied_at = time.monotonic()
 
     with Worklist.temporary() as worklist:
@@ -127,7 +127,10 @@ def archive(
                 work = _work(destination, ledger, marking)
                 pool.run(worklist, work, marking.model.folder, follow)
                 work.remove_empty_parts_folder()
-                (ledger.merge if ledger.location == own.location else ledger.tidy)()
+                if ledger.location == own.location:
+                    ledger.merge()
+                else:
+                    ledger.tidy(large=True)
             finally:
                 copy_to_default(ledger, destination)
         return _summarise(worklist, ledger, marking)

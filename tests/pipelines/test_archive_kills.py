@@ -1,6 +1,7 @@
-"""Archives on Ray, while decoders, workers, the driver and the store are really killed."""
+"""Archives, while decoders, workers, the driver and the store are really killed."""
 
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -15,10 +16,17 @@ from flowmark.ledger.folder import FOLDER
 from flowmark.storage.accounts import aws_client as _client
 from flowmark.storage.listing import walk
 from flowmark.storage.location import Location
+from pipelines.cluster import connect
+from pipelines.service.access import Credentials
+from pipelines.service.batch_runner import BatchRunner
+from pipelines.service.batches import BatchStore
+from pipelines.service.schemas import BatchRequest
+from pipelines.service.settings import Settings
 from tests.pipelines.archives import clip, counts, outputs, rows
 from tests.pipelines.commands import CHECKOUT, flowmark_here, job_here
 from tests.pipelines.processes import free_port, started
 from tests.pipelines.servers import forget_clients, minio_server
+from tests.service.clients import wait_for
 
 pytestmark = pytest.mark.cluster
 
@@ -34,6 +42,9 @@ class Faults:
         """For a driver whose workers meet the faults."""
         settings = {"PYTHONPATH": str(Path(__file__).parent / "faults"), "FAULTS": str(self.folder), **more}
         return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": settings}}), **more}
+
+    def variables_without_ray(self):
+        return {"PYTHONPATH": f"{Path(__file__).parent / 'faults'}{os.pathsep}{CHECKOUT}", "FAULTS": str(self.folder)}
 
     def set(self, name, action):
         (self.folder / name).write_text(action)
@@ -125,7 +136,7 @@ def test_a_killed_driver_is_resumed(joined, faults, tmp_path):
     assert pq.read_table(destination / FOLDER)["status"].to_pylist() == ["marked"] * 3
 
 
-def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypatch, request, tmp_path):
+def test_a_killed_store_stops_the_run_and_fails_no_file(faults, key, monkeypatch, request, tmp_path):
     if not shutil.which("minio"):
         pytest.skip("needs `minio` on PATH")
     source, destination, port = Location("s3://videos/in"), Location("s3://videos/in/marked"), free_port()
@@ -135,14 +146,14 @@ def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypa
     command = ["flowmark", "archive", source.uri, destination.uri, "--workers=1", "--patience=0.1", "--json"]
     request.addfinalizer(forget_clients)
     with minio_server(tmp_path / "minio", port) as aws:
-        variables = faults.variables(**aws, AWS_MAX_ATTEMPTS="1")
+        variables = aws | {"AWS_MAX_ATTEMPTS": "1", "FLOWMARK_KEY": key.secret.hex(), "RAY_ADDRESS": ""}
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         forget_clients()
         for frames, name in enumerate(names, 2):
             content = clip(tmp_path / f"clip{Path(name).suffix}", frames).read_bytes()
             _client().put_object(Bucket="videos", Key=f"in/{name}", Body=content, Tagging="rights=EU", **headers)
-        run = started(command, joined.environment | variables, stderr=subprocess.PIPE, text=True)
+        run = started(command, os.environ | faults.variables_without_ray(), stderr=subprocess.PIPE, text=True)
         driver = run.__enter__()
         request.addfinalizer(lambda: run.__exit__(None, None, None))
         faults.reached("decode-source.mov", driver)
@@ -152,12 +163,33 @@ def test_a_killed_store_stops_the_run_and_fails_no_file(joined, faults, monkeypa
 
     with minio_server(tmp_path / "minio", port):
         assert [(row.output, row.status) for row in rows(destination)] == [("first.mp4", "marked")]
-        assert counts(joined.run(*command, **variables)) == (2, 1, 0)
+        assert counts(flowmark_here(*command[1:])) == (2, 1, 0)
         assert sorted(outputs(destination)) == sorted(names)
         copy = {"Bucket": "videos", "Key": "in/marked/last.mp4"}
         assert headers.items() <= _client().head_object(**copy).items()
         assert _client().get_object_tagging(**copy)["TagSet"] == [{"Key": "rights", "Value": "EU"}]
         assert len(list(walk(destination / FOLDER))) == 1
+
+
+def test_a_small_batch_runs_beside_a_stuck_one_which_is_then_cancelled(joined, faults, key, monkeypatch, tmp_path):
+    settings = Settings(allow=(str(tmp_path),), workers=1, batch_workers=1)
+    store, runner = BatchStore(settings), BatchRunner(settings, Credentials((key,)), tmp_path)
+    faults.set("decode-stuck.mp4", "wait")
+    for name, value in faults.variables().items():
+        monkeypatch.setenv(name, value)
+    stuck, small = (
+        store.submit(BatchRequest(destination=f"{tmp_path}/out", files=[{"source": str(clip(tmp_path / name))}])).id
+        for name in ("stuck.mp4", "small.mp4")
+    )
+
+    def ended(batch_id):
+        return wait_for(lambda: runner.schedule() or store.load(batch_id).results, pause=0.3)
+
+    with connect():
+        assert ([file.status for file in ended(small)], store.load(stuck).status) == (["marked"], "running")
+        store.cancel(stuck)
+        assert [file.status for file in ended(stuck)] == ["cancelled"]
+    assert [(row.output, row.status) for row in rows(tmp_path / "out")] == [("small.mp4", "marked")]
 
 
 def test_a_scan_runs_on_the_same_workers(joined, key, tmp_path):

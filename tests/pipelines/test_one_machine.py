@@ -53,10 +53,6 @@ def test_an_interrupted_archive_and_its_rerun_are_in_mlflow_and_prometheus(key, 
     faults, port, tracking = Faults(tmp_path / "faults"), free_port(), f"sqlite:///{tmp_path}/mlflow.db"
     faults.set("decode-last.mp4", "hang")
     environment = user_environment(tmp_path) | {"FLOWMARK_KEY": key.secret.hex(), "MLFLOW_TRACKING_URI": tracking}
-    faulty = {
-        "PYTHONPATH": f"{Path(__file__).parent / 'faults'}:{Path(__file__).parents[2]}",
-        "FAULTS": str(faults.folder),
-    }
     command = ["flowmark", "archive", "in", "out", "--workers=1", "--crf=20", "--json", "--metrics-file=run.prom"]
 
     def one_is_marked():
@@ -66,7 +62,7 @@ def test_an_interrupted_archive_and_its_rerun_are_in_mlflow_and_prometheus(key, 
             return None
         return now["marked"] == now["running"] == 1 and now
 
-    with started([*command, f"--metrics-port={port}"], environment | faulty) as driver:
+    with started([*command, f"--metrics-port={port}"], environment | faults.variables_without_ray()) as driver:
         midway, family = wait_for(one_is_marked, pause=0.3), driver.children(recursive=True)
         driver.terminate()
         assert driver.wait(60) == 130

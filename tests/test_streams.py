@@ -97,11 +97,14 @@ def test_a_track_that_begins_late_is_reported(tmp_path):
 def test_output_keeps_up_with_input_beyond_what_is_kept_of_either(suffix, tmp_path, monkeypatch):
     """Delay is counted in frames, so the machine's speed does not matter. Matroska has silent subtitles to wait for."""
     monkeypatch.setattr(pipes, "OPENING_BYTES", 60_000)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.delenv("FLOWMARK_CODEC_THREADS", raising=False)
     subtitles = add_subtitles if suffix == ".mkv" else None
     source = write_clip(
         tmp_path / f"in{suffix}",
         frames=200,
         options={"qp": "5", **SHORT_GOPS},
+        audio="aac",
         prepare=subtitles,
         muxer_options=FRAGMENTS if suffix == ".mp4" else None,
     )

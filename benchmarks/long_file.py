@@ -34,7 +34,7 @@ if __name__ == "__main__":
         for name, workers, part_seconds in RUNS:
             os.sched_setaffinity(0, cores[:workers])
             seconds = args.part_seconds if part_seconds is None else part_seconds
-            options = (f"--workers={workers}", "--threads=1", f"--part-seconds={seconds}", "--json")
+            options = (f"--workers={workers}", "--threads=1", f"--part-seconds={seconds}", "--no-mlflow", "--json")
             cost = run(FLOWMARK, "archive", scratch / "list.csv", scratch / name, *options)
             assert json.loads(cost.output)["marked"] == 1
             measured.append((cost.wall_seconds, cost.cpu_seconds, (scratch / name / "in/long.mp4").stat().st_size))

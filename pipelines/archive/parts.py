@@ -27,7 +27,7 @@ from pipelines.archive.marking import Copy, MarkingWork
 from pipelines.archive.request import suffix_of
 from pipelines.archive.worker import MOST_SHARING, Beginning, Outcome, PreemptedError, Task, Worker, each_whole
 from pipelines.archive.worklist import ListedFile, Worklist, WorkResult
-from pipelines.isolation import Isolated, KilledError
+from pipelines.isolation import Isolated, KilledError, StartError
 
 _MOST_REPAIRS = 2
 _HEADER_SECONDS = 60
@@ -42,22 +42,21 @@ class PartedWork(MarkingWork):
 
     def units(self, worklist: Worklist, most: int) -> int:
         """With fewer files than workers, the largest are opened until one is short, to count their parts."""
-        units = super().units(worklist, most)
+        if (units := super().units(worklist, most)) >= most:
+            return units
         headers = Isolated(Headers, stall_seconds=_HEADER_SECONDS, on_report=lambda *_: None)
         with closing(headers), closing(worklist.waiting()) as waiting:
             for source, group in groupby(waiting, lambda file: file.source):
                 first, *others = group
-                if units >= most:
-                    break
                 if not self._may_cut(first):
                     continue
                 try:
                     parts = headers.call("expected_parts", source, suffix_of(first.output), self.encoding, self.seconds)
-                except (FlowMarkError, OSError, MemoryError):  # Its worker will say what is wrong with it.
+                except (FlowMarkError, StartError, OSError, MemoryError):  # A worker will say what is wrong.
                     continue
-                if parts == 1:
-                    break
                 units += (parts - 1) * (1 + len(others) // MOST_SHARING)
+                if parts == 1 or units >= most:
+                    break
         return units
 
     def begin(self, worker: Worker, files: tuple[ListedFile, ...]) -> Outcome:

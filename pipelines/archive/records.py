@@ -124,4 +124,4 @@ def _append(rows: Iterable[Row], ledger: Ledger) -> None:
     rows = iter(rows)
     while chunk := list(islice(rows, _ROWS_PER_FILE)):
         ledger.append(chunk)
-        ledger.tidy()
+        ledger.tidy(large=True)

@@ -13,6 +13,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate, cycle, islice, pairwise
 
 import av
+import cv2
 import numpy as np
 import pytest
 
@@ -75,9 +76,7 @@ def described(path):
 
 def errors(path, source):
     pairs = zip(frames_in(path), frames_in(source), strict=True)
-    return np.array(
-        [np.abs(a.to_ndarray(format="rgb24") - 1.0 * b.to_ndarray(format="rgb24")).mean() for a, b in pairs]
-    )
+    return np.array([cv2.absdiff(*(each.to_ndarray(format="rgb24") for each in pair)).mean() for pair in pairs])
 
 
 def assert_joins_as_a_single_pass(source, suffix=None, **encoding):
@@ -123,6 +122,7 @@ CLIPS = {
     "prores.mov": {"codec": "prores_ks", "pixel_format": "yuv422p10le", "audio": "pcm_s16le"},
     "dnxhr.mxf": {"codec": "dnxhd", "pixel_format": "yuv422p", "size": (256, 128), "options": {"profile": "dnxhr_lb"}},
     "cineform.mov": {"codec": "cfhd", "pixel_format": "yuv422p10le"},
+    "dv.avi": {"codec": "dvvideo", "size": (720, 576)},
     "mjpeg.avi": {"codec": "mjpeg", "pixel_format": "yuvj420p", "audio": "pcm_s16le"},
     "ffv1.mkv": {"codec": "ffv1", "options": {"g": "1"}},
     **{f"{name}.avi": {"codec": name, "pixel_format": "yuv422p"} for name in ("huffyuv", "ffvhuff", "utvideo")},
@@ -174,8 +174,7 @@ def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
 
 def test_alpha_is_joined(tmp_path):
     source = write_clip(tmp_path / "a.webm", "libvpx", "yuva420p", frames=40, options={"g": "10"})
-    cutting = cut(Source.of(source), ".webm", Encoding(), PART_SECONDS)
-    joined(source, cutting, encoded_parts(source, cutting)[0], tmp_path / "parted.webm")
+    assert_joins_as_a_single_pass(source)
     before, after = (
         [each.frame.to_ndarray(format="rgba")[..., 3] for each in read_pictures(path)]
         for path in (source, tmp_path / "parted.webm")

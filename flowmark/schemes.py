@@ -8,11 +8,12 @@ import numpy as np
 from numpy.random import Generator
 
 from flowmark.format.carriers import GRID, RINGS, SLOTS, TILE, Carriers, repeat
-from flowmark.format.patterns import Patterns
 from flowmark.format.payload import WORD_BITS, signs
 from flowmark.format.trace import LAYERED_FORMAT, random_pattern
 from flowmark.keys import Key
+from flowmark.marking.patterns import Patterns
 from flowmark.marking.residuals import KeyedResiduals, LearnedResiduals, Residuals
+from flowmark.marking.scene import Scene
 from flowmark.model.config import POLARITY, ModelConfig
 from flowmark.reading.reader import KeyedReader, LearnedReader, Reader
 from flowmark.timeline.chips import ChipReader, DecodedChips, DifferenceChips
@@ -46,7 +47,7 @@ class Scheme(Protocol):
     def change(self, output: np.ndarray, message: np.ndarray) -> np.ndarray:
         """The change to a grid [3, 256, 256], from the embedder's output for it."""
 
-    def drawn(self, word: np.ndarray, chips: np.ndarray, smallness: float, rng: Generator) -> dict[str, np.ndarray]:
+    def drawn(self, word: np.ndarray, chips: np.ndarray, scene: Scene, rng: Generator) -> dict[str, np.ndarray]:
         """What a training sample holds of its message, beside the signs."""
 
     def message_layers(self) -> type["MessageLayers"]: ...
@@ -78,9 +79,9 @@ class Keyed:
     def change(self, output: np.ndarray, message: np.ndarray) -> np.ndarray:
         return np.array(POLARITY, np.float32)[:, None, None] * (cv2.resize(output[0], message[0].shape) * message[0])
 
-    def drawn(self, word: np.ndarray, chips: np.ndarray, smallness: float, rng: Generator) -> dict[str, np.ndarray]:
+    def drawn(self, word: np.ndarray, chips: np.ndarray, scene: Scene, rng: Generator) -> dict[str, np.ndarray]:
         phases = rng.uniform(0, 2 * np.pi, (RINGS, SLOTS)).astype(np.float32)
-        patterns = Patterns(self.config, Carriers(np.exp(1j * phases)), smallness)
+        patterns = Patterns(self.config, Carriers(np.exp(1j * phases)), scene)
         # The word repeats until the carriers are full, which at 112 bits is once a ring, as the format has it.
         word_tile = patterns.word(np.resize(word, (RINGS, WORD_BITS)))
         trace = np.float32(patterns.trace_rms) * random_pattern(rng)
@@ -121,7 +122,7 @@ class Learned:
     def change(self, output: np.ndarray, message: np.ndarray) -> np.ndarray:
         return output
 
-    def drawn(self, word: np.ndarray, chips: np.ndarray, smallness: float, rng: Generator) -> dict[str, np.ndarray]:
+    def drawn(self, word: np.ndarray, chips: np.ndarray, scene: Scene, rng: Generator) -> dict[str, np.ndarray]:
         return {}
 
     def message_layers(self) -> type["MessageLayers"]:

@@ -1,7 +1,7 @@
 """How visible and how costly a mark is. Every metric takes a clip's original frames and its marked ones.
 
-A still is a clip of one frame. Levels are those of 8-bit samples. The costly metrics look at every `step`-th frame, and at
-the first few, whose mark is stronger.
+A still is a clip of one frame. Levels are those of 8-bit samples. The costly metrics look at every `step`-th frame,
+and at the first two, whose mark is stronger.
 """
 
 import gc

@@ -6,12 +6,12 @@ import cv2
 import numpy as np
 
 from flowmark.format.carriers import GRID, TILE, Carriers, repeat, slot_symbols
-from flowmark.format.patterns import Patterns, message_cover
 from flowmark.format.payload import signs
 from flowmark.format.trace import TraceLayer
 from flowmark.keys import Key
 from flowmark.marking import path
 from flowmark.marking.feedback import Feedback
+from flowmark.marking.patterns import Patterns, message_cover
 from flowmark.marking.scene import Scene, plane_signs
 from flowmark.media.picture import Picture
 from flowmark.model.runtime import Model
@@ -93,7 +93,7 @@ class KeyedResiduals:
         return self._signs * (self._gain * (self._steady.reshape(-1, TILE, GRID) + index).reshape(GRID, GRID))
 
     def _plan(self, grid: np.ndarray, scene: Scene) -> None:
-        self._patterns = Patterns(self._model.config, self._carriers, scene.smallness, with_index=not self._still)
+        self._patterns = Patterns(self._model.config, self._carriers, scene, with_index=not self._still)
         self._word = repeat(self._patterns.word(self._word_signs, self._feedback.emphasis))
         gain = path.floored(np, self._model.embed(grid[None], self._word[None, None], scene).output[0, 0], self._tuning)
         self._wanted = gain * (self._feedback.strength * (self._tuning.still_level if self._still else 1))

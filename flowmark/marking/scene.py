@@ -28,6 +28,9 @@ class Scene(NamedTuple):
     frames_since_cut: Any = math.inf
 
 
+USUAL_SCENE = Scene()
+
+
 def plane_signs(picture: Picture) -> np.ndarray:
     """What a level of the mark is in Y, Cb and Cr."""
     return _IN_COLOUR if picture.has_colour else _IN_GREY

@@ -40,13 +40,14 @@ class Tuning:
     index_growth: float = 1.27
     """...and another for each halving of the pixels, since codecs erase a small picture's index sooner."""
     index_tilt: float = 0.75
-    word_tilt: float = 0.0
-    """For each halving below 720p, the amplitudes fall by this further power of the frequency."""
-    smooth_energy: float = 0.26
+    """For each halving below 720p, its amplitudes fall by this further power of the frequency."""
+    calm_index: float = 0.4
+    """The share of it left in a still picture above 720p, where it reads easily and is most of what changes."""
+    smooth_energy: float = 0.22
     """The most that a smooth block of a 720p picture may get..."""
     smooth_growth: float = 1.32
     """...and a factor for each halving of the pixels, down to one: large blotches show sooner."""
-    smooth_variance: float = 5.0
+    smooth_variance: float = 6.0
     """Of the luma, up to which a block is smooth..."""
     texture_worth: float = 3.0
     shading_worth: float = 0.05

@@ -11,11 +11,10 @@ import numpy as np
 
 from flowmark.errors import InputError
 from flowmark.extras import pip_line
-from flowmark.marking.scene import Scene
+from flowmark.marking.scene import USUAL_SCENE, Scene
 from flowmark.model import folder as layout
 
 DEVICES = ("auto", "cpu", "cuda")
-_USUAL_SCENE = Scene()
 
 
 class EmbedderOutput(NamedTuple):
@@ -52,7 +51,7 @@ class Model:
         with (self.folder / layout.WEIGHTS).open("rb") as weights:
             return hashlib.file_digest(weights, "sha256").hexdigest()[:16]
 
-    def embed(self, grids: np.ndarray, messages: np.ndarray, scene: Scene = _USUAL_SCENE) -> EmbedderOutput:
+    def embed(self, grids: np.ndarray, messages: np.ndarray, scene: Scene = USUAL_SCENE) -> EmbedderOutput:
         scenes = np.tile(np.array([scene.smallness, scene.motion], np.float32), (len(grids), 1))
         return EmbedderOutput(*self._run("embedder", grid=grids, message=messages, scene=scenes))
 

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 from flowmark.format.carriers import GRID, PILOT_SLOTS, WORD_SLOTS, Carriers, slot_symbols
-from flowmark.format.patterns import message_cover
 from flowmark.format.payload import WORD_BITS, signs
 from flowmark.keys import Key
+from flowmark.marking.patterns import message_cover
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import Fit, PoseFinder
 from flowmark.reading.mask import decoded_mask

@@ -48,7 +48,7 @@ def random_message(recipe: Recipe, frames: int, rng: np.random.Generator, scenes
     word = rng.choice(np.array([-1, 1], np.float32), recipe.word_bits)
     chips = rng.choice(np.array([-1, 1], np.float32), (frames, recipe.model.index_chips))
     message = {"signs": np.hstack([np.tile(word, (frames, 1)), chips]), "scenes": np.array(scenes, np.float32)}
-    return message | scheme_of(recipe.model).drawn(word, chips, scenes[0].smallness, rng)
+    return message | scheme_of(recipe.model).drawn(word, chips, scenes[-1], rng)
 
 
 def windows(frames: Sequence[av.VideoFrame], side: int) -> np.ndarray:

@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 import flowmark
 from flowmark.evaluation.videos import filtered
 from flowmark.format.carriers import Carriers, repeat
-from flowmark.format.patterns import Patterns
 from flowmark.format.payload import Code, signs
 from flowmark.ledger import Ledger, open_ledgers
+from flowmark.marking.patterns import Patterns
 from flowmark.media.picture import Picture
 from flowmark.model.config import POLARITY
 from flowmark.reading.search import Search

@@ -8,10 +8,10 @@ import torch
 import flowmark
 from flowmark.format.carriers import GRID, Carriers
 from flowmark.format.frame_index import IndexCode
-from flowmark.format.patterns import Patterns
 from flowmark.format.payload import signs
 from flowmark.format.trace import TraceLayer
 from flowmark.marking.marker import Marker
+from flowmark.marking.patterns import Patterns
 from flowmark.marking.scene import SceneFollower
 from flowmark.media.picture import Picture
 from flowmark.model.export import load_networks
@@ -40,7 +40,7 @@ def test_training_and_embed_give_the_same_residual(first_index, source, key, mon
     marker = Marker(model, key, "0123456789abcdef", first_index=first_index)
     marker(picture)
 
-    patterns, code = Patterns(model.config, Carriers.of(key), scene.smallness), IndexCode(key)
+    patterns, code = Patterns(model.config, Carriers.of(key), scene), IndexCode(key)
     sample = {
         "frames": grid[None],
         "scenes": np.array([scene]),

@@ -5,7 +5,10 @@ import numpy as np
 from flowmark.format.carriers import RADII, Carriers, slot_symbols
 from flowmark.format.payload import signs
 from flowmark.keys import Key
+from flowmark.marking.scene import USUAL_SCENE, Scene
 from flowmark.model.config import ModelConfig, amplitudes
+
+_RADII = RADII.astype(np.float32)
 
 
 def message_cover(key: Key, length: int) -> np.ndarray:
@@ -14,18 +17,22 @@ def message_cover(key: Key, length: int) -> np.ndarray:
 
 
 class Patterns:
-    """Makes the parts of the pattern, for a picture of some `Scene.smallness`."""
+    """Makes the parts of the pattern. The word's and the index's shares of it depend on the scene."""
 
     def __init__(
-        self, config: ModelConfig, carriers: Carriers, smallness: float = 0.0, *, with_index: bool = True
+        self, config: ModelConfig, carriers: Carriers, scene: Scene = USUAL_SCENE, *, with_index: bool = True
     ) -> None:
         self._carriers, tuning = carriers, config.tuning
-        index_share, halvings = config.index_share if with_index else 0.0, max(smallness, 0)
+        index_share = config.index_share if with_index else 0.0
         word_rms = (1 - index_share) ** 0.5
-        self.index_rms = index_share**0.5 * tuning.index_level * tuning.index_growth**smallness
         self.trace_rms = word_rms * (tuning.trace_share / (1 - tuning.trace_share)) ** 0.5
-        self._word = word_rms * _tilted(config.word_spectrum, halvings * tuning.word_tilt)
-        self._index = 1j * self.index_rms * _tilted(config.index_spectrum, halvings * tuning.index_tilt)
+        self._word = word_rms * amplitudes(config.word_spectrum)
+
+        calm = max(1 - scene.motion / tuning.masking_motion, 0) * (scene.smallness < 0)
+        index_level = tuning.index_level * tuning.index_growth**scene.smallness * tuning.calm_index**calm
+        self.index_rms = index_share**0.5 * index_level
+        tilted = amplitudes(config.index_spectrum) * _RADII ** -(max(scene.smallness, 0) * tuning.index_tilt)
+        self._index = 1j * self.index_rms * tilted / np.sqrt(np.mean(tilted**2))
 
     def word(self, word_signs: np.ndarray, emphasis: np.ndarray | float = 1.0) -> np.ndarray:
         """The tile [..., 64, 64] of the word and the pilot; `emphasis` scales each slot."""
@@ -33,8 +40,3 @@ class Patterns:
 
     def index(self, chip_signs: np.ndarray) -> np.ndarray:
         return self._carriers.modulate(self._index * chip_signs[..., None, :])
-
-
-def _tilted(spectrum: tuple[float, ...], tilt: float) -> np.ndarray:
-    tilted = amplitudes(spectrum) * RADII.astype(np.float32) ** -tilt
-    return tilted / np.sqrt(np.mean(tilted**2))

@@ -21,7 +21,8 @@ from flowmark.training.distortions import warp
 from flowmark.training.marking import Batch, Marked
 
 _SURVIVAL_CELL = 16
-_CODEC_ERROR, _LEAST_BITS = 0.4, 0.5
+# A mark adds about as many bits to any clip, and a clip's own grow with this power of its motion.
+_BITS_BY_MOTION = 0.75
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class KeyedTraining:
             settled, quiet = limited / opening, hidden ** (-1 / 3)
             losses = {
                 "smooth_excess": (tuning.level * gain - settled).square().mean(),
-                "bitrate": bitrate_growth(batch["frames"], settled.square()),
+                "bitrate": (settled.square() / (1 + scene.motion) ** _BITS_BY_MOTION).mean(),
                 "trace": -((settled * quiet).sum((1, 2, 3, 4)) / quiet.sum((1, 2, 3, 4))).log().mean(),
             }
         return Marked(residual, embedding, losses, opening)
@@ -91,18 +92,6 @@ class KeyedTraining:
 
 def _in_planes(change: Tensor) -> Tensor:
     return change * change.new_tensor(POLARITY).view(3, 1, 1)
-
-
-def bitrate_growth(frames: Tensor, energy: Tensor) -> Tensor:
-    """A stand-in for how much a mark of this energy in each cell adds to a clip's bits, as a share of them.
-
-    A codec spends the logarithm of each plane's detail over its own error, so flat planes and cheap clips pay most.
-    """
-    grids = frames.flatten(0, 1) - 128
-    detail = shrink((grids - enlarge(shrink(grids, path.CELL), path.CELL)).square(), path.CELL)
-    detail = functional.avg_pool2d(detail, 3, 1, 1, count_include_pad=False) / _CODEC_ERROR
-    added = (energy.flatten(0, 1) / _CODEC_ERROR / (1 + detail)).log1p()
-    return (added.mean((1, 2, 3)) / (detail.log1p().mean((1, 2, 3)) + _LEAST_BITS)).mean()
 
 
 def soft_round(levels: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class Objective:
     trace: float = 0.0
     """Rewards a keyed model's gain in quiet areas, where the trace layer reads best."""
     bitrate: float = 0.0
-    """Penalises what a keyed model's mark would add to a clip's size."""
+    """Penalises what a keyed model's mark would add to a clip's size, which is most in calm ones."""
     target_psnr: float | None = None
     """If set, the pixel weight is steered so that the mark keeps this PSNR over the corpus."""
     costly_every: int = 1
@@ -292,7 +292,7 @@ def _compact() -> Recipe:
         margin=1.0,
         smooth_excess=0.03,
         trace=0.08,
-        bitrate=0.9,
+        bitrate=0.45,
         target_psnr=51.5,
         costly_every=32,
         costly_side=64,

@@ -28,6 +28,7 @@ _FRAME_SHAPES = ((16, 9), (16, 9), (16, 9), (9, 16), (4, 3), (1, 1))
 _MAX_PAN_PIXELS = 2.0
 _HELD_SHARE = 0.3
 _OPENING_SHARE = 0.6
+_LEAD_IN_FRAMES = 16
 
 
 def make_sample(data: bytes, recipe: Recipe, stage: Stage, rng: np.random.Generator) -> Sample:
@@ -35,10 +36,10 @@ def make_sample(data: bytes, recipe: Recipe, stage: Stage, rng: np.random.Genera
 
 
 def sample_of(clip: Sequence[av.VideoFrame], recipe: Recipe, rng: np.random.Generator) -> Sample:
-    """The clip either opens a shot or lies within one."""
+    """The clip either opens a shot or lies within one. Then it is first played to and fro, to show its motion."""
     opens, pictures = bool(rng.random() < _OPENING_SHARE), [Picture(frame) for frame in clip]
     follow = SceneFollower(start_at_cut=opens, picture_share=(recipe.window / GRID) ** 2)
-    lead_in = [] if opens else pictures[:0:-1]
+    lead_in = [] if opens else (pictures + pictures[-2:0:-1]) * (_LEAD_IN_FRAMES // len(pictures))
     scenes = [follow(picture, picture.glance()) for picture in lead_in + pictures][len(lead_in) :]
     return {"frames": windows(clip, recipe.window), **random_message(recipe, len(clip), rng, scenes)}
 

@@ -24,10 +24,7 @@ UNREACHABLE = "has a name with `//`, a `.` or `..` part, or a space at its end, 
 _FIRST_WINDOW_BYTES = 256 << 10
 _ANSWER_SECONDS = 60
 _CHUNK_UPLOAD_SECONDS = 900
-_ERRNO_BY_STATUS = {
-    **{400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT},
-    **{409: errno.EEXIST, 412: errno.EEXIST},
-}
+_ERRNO_BY_STATUS = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 412: errno.EEXIST}
 
 
 def is_reachable(key: str) -> bool:
@@ -158,6 +155,8 @@ def os_errors(subject: object) -> Iterator[None]:
             status, reason = None, text
         else:
             raise
+        if "BlobAlreadyExists" in text:  # Azure's 409. On S3 that status means to try again.
+            status = 412
         if status is None:
             raise ConnectionError(f"Cannot reach {subject}: {reason}") from None
         raise OSError(_ERRNO_BY_STATUS.get(status, errno.ECONNABORTED), reason, str(subject)) from None

@@ -165,7 +165,7 @@ class Worklist:
     def _add_folder(self, root: Location, exclude: Location | None, labels: str) -> None:
         def rows() -> Iterator[tuple[object, ...]]:
             for name, state in walk(root, exclude):
-                if names_a_ledger(name) and suffix_of(name) in (".parquet", ""):
+                if names_a_ledger(name) and suffix_of(name) in (".parquet", ".c2pa", ""):
                     continue
                 source, fault = storable((root / name).uri), name_problem(name)
                 error = f"The name of {source} {fault}" if fault else state.problem and f"{source} {state.problem}"

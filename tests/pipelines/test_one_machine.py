@@ -140,6 +140,7 @@ def issued(sample_clip, key, certificates, tmp_path_factory):
         options = {"ledger": folder / "book", "labels": {"to": name[0]}, "signer": signer}
         flowmark.embed(original, folder / f"{name}.mp4", id=name, key=key, **options)
     (folder / "suspects").mkdir()
+    shutil.copytree(folder / "book", folder / "suspects/book")  # Its files are no suspects.
     averaged(folder / "suspects/average.mp4", folder / f"{ID}.mp4", folder / f"{OTHER_ID}.mp4")
     return folder
 

@@ -13,7 +13,10 @@ from flowmark.embedding import BOOSTS
 from flowmark.ledger.folder import FOLDER
 from flowmark.storage.listing import PARTS_FOLDER
 from pipelines.archive.pool import Pool
+from pipelines.archive.worker import DISK_VARIABLE
+from tests.certificates import validated
 from tests.footage import scene, write_video
+from tests.ledger.conftest import aws, bucket  # noqa: F401
 from tests.masters import FRAMES, PART_SECONDS, write_master
 from tests.pipelines.archives import counts, outputs, rows
 from tests.pipelines.commands import CHECKOUT, flowmark_here
@@ -109,6 +112,29 @@ def test_a_mark_that_does_not_read_back_is_strengthened_and_then_refused(alone, 
     assert "too small" in next(iter(json.loads(done.stdout)["failures"].values()))
     assert sorted(preemptions.marked) == sorted([0, 12] * len(BOOSTS))
     assert [path.name for path in Path("out").iterdir()] == [FOLDER]
+
+
+@pytest.mark.cluster
+def test_a_master_too_large_for_the_disk_is_marked_and_signed_in_object_storage(
+    alone,
+    preemptions,
+    bucket,  # noqa: F811
+    certificates,
+    monkeypatch,
+    tmp_path,
+):
+    master = write_master(tmp_path / "a.mp4")
+    (bucket / "in/a.mp4").upload(master)
+    monkeypatch.setenv(DISK_VARIABLE, str(master.stat().st_size // 2))
+    signing = (f"--sign={certificates.chain}", f"--sign-key={certificates.key}")
+
+    done = flowmark_here("archive", bucket / "in", bucket / "out", "--workers=1", *signing, *OPTIONS)
+
+    assert (done.returncode, counts(done)) == (0, (1, 0, 0))
+    row = outputs(bucket / "out")["a.mp4"]
+    assert validated((bucket / "out/a.mp4").read_bytes(), certificates)["validation_state"] == "Trusted"
+    assert (bucket / f"out/{FOLDER}/manifests/{row.output_sha256}.c2pa").is_file()
+    assert not (bucket / f"out/{PARTS_FOLDER}").files()
 
 
 def test_on_ray_a_preempted_worker_costs_one_part(joined, preemptions, monkeypatch, tmp_path):

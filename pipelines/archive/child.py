@@ -148,7 +148,12 @@ class Child(Headers):
         if self._ledgers is None:
             self._ledgers = _opened_if_whole(ledgers, self._keys, self._known)
         known = () if self._ledgers else self._known
-        given = {"key": self._keys, "ledger": self._ledgers, "model": self._model, "on_frame": self._show_progress}
+        given: dict[str, Any] = {
+            "key": self._keys,
+            "ledger": self._ledgers,
+            "model": self._model,
+            "on_frame": self._show_progress,
+        }
         result = detect(path, known=known, **given, **options)
         result = replace(result, damage=result.damage and result.damage.replace(str(path), name))
         if known and options["original"] is None and not result.found:

@@ -59,9 +59,10 @@ def opening_factor(scene: Scene, tuning: Tuning) -> Any:
 
 
 def limited(gain: Maps, highest: Maps, scene: Scene, tuning: Tuning) -> Maps:
-    """The gain under the ceiling, raised after a cut, and then held to the highest that each cell hides."""
+    """The gain under the ceiling, raised after a cut, and then held to the peak and to the highest in each cell."""
     ceiling = (tuning.ceiling * (1 + scene.motion / tuning.masking_motion) / scene.level_cost) ** 0.5
-    return _soft_minimum(_soft_minimum(tuning.level * gain, ceiling) * opening_factor(scene, tuning), highest)
+    raised = _soft_minimum(tuning.level * gain, ceiling) * opening_factor(scene, tuning)
+    return _soft_minimum(_soft_minimum(raised, (tuning.peak / scene.level_cost) ** 0.5), highest)
 
 
 def _soft_minimum(gain: Maps, limit: Maps) -> Maps:

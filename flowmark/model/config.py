@@ -56,6 +56,8 @@ class Tuning:
     """The most that any block of a calm picture may get..."""
     masking_motion: float = 2.5
     """...and the motion that doubles it."""
+    peak: float = 5.0
+    """The most that any block ever gets. Above it, green and magenta show in hair on a paused frame."""
     usual_margin: float = 6.0
     adaptation: float = 0.35
     """A shot whose bits read at another margin than the usual one is scaled by this power of their ratio..."""
@@ -71,6 +73,7 @@ class Tuning:
             "smooth_energy",
             "smooth_variance",
             "ceiling",
+            "peak",
             "masking_motion",
         ):
             if not getattr(self, name) > 0:

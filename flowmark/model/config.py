@@ -190,5 +190,5 @@ COMPACT = ModelConfig(
     jnd=False,
     mask_decoder=False,
     sees_scene=True,
-    tuning=Tuning(level=1.6),
+    tuning=Tuning(level=1.55),
 )

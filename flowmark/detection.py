@@ -34,7 +34,7 @@ from flowmark.signing import Credentials, kept_credentials
 from flowmark.storage.location import FileName, Location
 from flowmark.tracing.inquiry import Inquiry
 from flowmark.tracing.leads import Stretch, find_leads
-from flowmark.tracing.proof import TILE
+from flowmark.tracing.proof import TILE, shows_layer
 from flowmark.tracing.trace import Mark, Traced
 
 _GLANCE_PLACES = 8
@@ -188,7 +188,9 @@ def with_trace(detection: Detection, results: Sequence[Traced], search: Search) 
     marks, notes = dict[_Name, Mark](), list(detection.notes)
     for mark in _marks_of(detection):
         rows = [] if _name(mark) in by_trace else _rows_of(mark, search)
-        lacks_layer = min((row.format or 1 for row in rows), default=1) >= LAYERED_FORMAT
+        lacks_layer = min((row.format or 1 for row in rows), default=1) >= LAYERED_FORMAT and not any(
+            shows_layer(each.records, _key_of(mark, search), mark.id) for each in results if each.is_aligned
+        )
         own = [each for each in detection.segments if _name(each) == _name(mark)]
         if lacks_layer and any(each.contradicts(rows, own) for each in results):
             notes.append(f"The tile of {mark.id} was copied onto this file: the trace layer under it is another's.")
@@ -299,9 +301,12 @@ def _marks_of(detection: Detection) -> tuple[Mark, ...]:
     return tuple(marks.values())
 
 
+def _key_of(mark: Mark, search: Search) -> Key:
+    return search.keys[search.places[str(mark.key_fingerprint)]]
+
+
 def _rows_of(mark: Mark, search: Search) -> list[Row]:
-    key = search.keys[search.places[str(mark.key_fingerprint)]]
-    return search.ledgers.originals([mark.id], key).get(mark.id, [])
+    return search.ledgers.originals([mark.id], _key_of(mark, search)).get(mark.id, [])
 
 
 def _name(place: Detection | Mark | Segment) -> _Name:

@@ -127,7 +127,7 @@ def suspects_of(
     """Issued IDs with their `formats`, those that the caller named, and those that were `read` blind."""
     named = [known.ids for known in search.named if known.key_fingerprint == key.fingerprint]
     layered = {video_id for video_id, mark in formats.items() if mark >= LAYERED_FORMAT}
-    return Suspects(key, [list(formats), *named, read], layered, chosen_among)
+    return Suspects(key, [list(formats), *named], layered, read, chosen_among)
 
 
 def unmatched_note(original: str) -> str:

@@ -6,7 +6,7 @@ whatever the pictures and the noise. The limit is shared out among every ID and 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -38,21 +38,24 @@ class Suspects:
     """IDs under one key. Each of the `groups` has an equal share of the limit, so a long one spares a short one.
 
     The tile can be copied from one file to another, so it may not name those in `layered`, which are known to have
-    the trace layer. If the tile led to these IDs, `chosen_among` is how many it could have led to.
+    the trace layer. Nor may it vouch for what it suggested: the IDs that were `read` blind count only for the layer,
+    and if it led to these groups, `chosen_among` is how many IDs it could have led to.
     """
 
     def __init__(
-        self, key: Key, groups: Sequence[Sequence[str]], layered: set[str] | None = None, chosen_among: int = 0
+        self,
+        key: Key,
+        groups: Sequence[Sequence[str]],
+        layered: Container[str] = (),
+        read: Sequence[str] = (),
+        chosen_among: int = 0,
     ) -> None:
-        shares: dict[str, float] = {}
-        for group in (groups := [each for each in groups if len(each)]):
-            for video_id in group:
-                shares[video_id] = shares.get(video_id, 0) + 1 / (len(groups) * len(group))
-        self.key, self.code, self.layered = key, Code(key), layered or set()
+        shares, unprompted = _shared_out([*groups, read]), _shared_out(groups)
+        self.key, self.code, self.layered = key, Code(key), layered
         self.ids, self.shares = list(shares), np.array(list(shares.values()))
         self.words = self.code.packed_words(self.ids)
-        is_open = np.array([each not in self.layered for each in self.ids], bool)
-        self.tile_shares = is_open * np.minimum(self.shares, 1 / max(chosen_among, 1))
+        tile_shares = [0 if each in layered else unprompted.get(each, 0) for each in self.ids]
+        self.tile_shares = np.minimum(tile_shares, 1 / max(chosen_among, 1))
 
     @cached_property
     def signs(self) -> np.ndarray:
@@ -117,6 +120,20 @@ def claims(named: Named, rivals: Sequence[Named]) -> np.ndarray:
     loudest = np.max([each.agreements[0] for each in rivals], 0)
     is_outshone = (loudest > CARRIED) & (alone < loudest / 2)
     return ((alone > CARRIED) | (np.minimum(before, after) > SHOWN)) & ~is_outshone
+
+
+def shows_layer(records: np.ndarray, key: Key, video_id: str) -> bool:
+    """Whether an ID that the tile named has its layer too, if only faintly."""
+    whole = _sums(records["waves"], _covers(key, records["number"] // RENEWAL_FRAMES), records)[0]
+    return bool(_highest(Suspects(key, [[video_id]]).signs, unpacked, whole.vectors)[0] > SHOWN)
+
+
+def _shared_out(groups: Sequence[Sequence[str]]) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for group in (groups := [each for each in groups if len(each)]):
+        for video_id in group:
+            shares[video_id] = shares.get(video_id, 0) + 1 / (len(groups) * len(group))
+    return shares
 
 
 def _covers(key: Key, periods: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ _AMPLE_LANDMARKS = 300
 _BETTER = 0.7
 _NEAR, _WIDE = 3, 40
 _SHAKE_MEMORY, _SHAKE_CHECK = 12, 16
-_FIRST_PAUSE, _LONGEST_PAUSE = 6, 200
+_FIRST_PAUSE, _LOST_PAUSE, _LONGEST_PAUSE = 6, 20, 200
 _LANDMARK_SIDE = 800
 
 
@@ -112,7 +112,7 @@ class Follower:
 
     def expect_new_shot(self, position: int) -> None:
         """However long the likeness has been lost, it may come back here."""
-        self._pause, self._search_due = _FIRST_PAUSE, position
+        self._pause, self._search_due = _LOST_PAUSE if self._was_lost else _FIRST_PAUSE, position
 
     def retry(self, picture: Picture, number: int, placement: np.ndarray) -> Match:
         """A second look, from where the frames after this one were found."""

@@ -24,8 +24,8 @@ _COIN_FACTOR = 3.18
 _LAYER_SHARE, _TILE_SHARE, _DECODED_SHARE = 0.75, 0.2, 0.05
 _WHOLE_SHARE, _PARTS_SHARE, _PERIODS_SHARE = 0.7, 0.2, 0.1
 _FIRST_ROUND_SHARE = 0.8
-_FRESH_WEIGHT = 4.0
-"""A keyframe against what a later sample adds to the one before it."""
+_FRESH_WEIGHT, _OPENING_WEIGHT = np.float32(4), np.float32(8)
+"""A keyframe, and a shot's first frame, against what a later sample adds to the one before it."""
 _SHORTEST_WINDOW = 4
 _UNPLACED_SAMPLES, _PERIODS_AROUND = 8, 64
 _STALE_PERIODS = 4
@@ -146,7 +146,7 @@ def _sums(values: np.ndarray, covers: np.ndarray, records: np.ndarray) -> list[_
     earlier = np.roll(values, 1, 0)
     # A predicted frame repeats much of the last one, signal and noise alike. Only the rest is news.
     repeated = np.clip(np.sum(values * earlier, 1) / (np.sum(earlier * earlier, 1) + 1e-12), 0, 1)[:, None]
-    opening = _FRESH_WEIGHT * values * covers
+    opening = np.where(records["opens_shot"], _OPENING_WEIGHT, _FRESH_WEIGHT)[:, None] * values * covers
     totals = np.where(records["is_fresh"][:, None], opening, (values - repeated * earlier) * covers).cumsum(0)
     spans = [(0, len(values)), *sorted({*runs(records["passage"]), *_windows(len(values))} - {(0, len(values))})]
     starts, ends = np.array(spans).T

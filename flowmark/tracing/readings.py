@@ -47,6 +47,7 @@ class Readings:
                 ("stretch", np.int64),  # Changes wherever the original was lost.
                 ("passage", np.int64),  # Changes at each cut as well.
                 ("is_fresh", bool),  # Coded from nothing, so its noise is new.
+                ("opens_shot", bool),  # In the original, so that it was marked more strongly.
                 ("waves", np.float32, TRACE_SIGNS),
                 ("bits", np.float32, (len(keys), len(WORD_SLOTS))),
             ]
@@ -98,7 +99,10 @@ class Readings:
         self._passage += (starts_passage := follows_gap or sample.starts_shot)
         place = sample.position, number, (sample.picture.seconds, sample.end_seconds), self._stretch, self._passage
         is_fresh = sample.picture.frame.key_frame or starts_passage
-        self._records += np.array((*place, is_fresh, evidence.waves, slots[:, WORD_SLOTS]), self._record).tobytes()
+        opens_shot = match.number == 0 or (sample.starts_shot and sample.count > 0 and not follows_gap)
+        self._records += np.array(
+            (*place, is_fresh, opens_shot, evidence.waves, slots[:, WORD_SLOTS]), self._record
+        ).tobytes()
 
 
 def _samples(pictures: Iterable[Picture]) -> Iterator[_Sample]:

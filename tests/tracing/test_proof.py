@@ -9,7 +9,7 @@ from flowmark.tracing.proof import LAYER, TILE, Suspects, claims, prove
 
 IDS = [f"{n:016x}" for n in range(200)]
 SAMPLES, STEP = 64, 4
-FIELDS = [("number", int), ("passage", int), ("is_fresh", bool), ("waves", "f4", TRACE_SIGNS)]
+FIELDS = [("number", int), ("passage", int), ("is_fresh", bool), ("opens_shot", bool), ("waves", "f4", TRACE_SIGNS)]
 
 
 def noise(seed, samples=SAMPLES):
@@ -57,7 +57,7 @@ def test_a_slide_is_read_although_it_does_not_show_its_period(key):
     assert list(named(records, key)) == [IDS[5]]
 
 
-@pytest.mark.parametrize(("layered", "sources"), [(set(IDS), {IDS[1]: LAYER}), (None, {IDS[1]: LAYER, IDS[2]: TILE})])
+@pytest.mark.parametrize(("layered", "sources"), [(set(IDS), {IDS[1]: LAYER}), ((), {IDS[1]: LAYER, IDS[2]: TILE})])
 def test_the_tile_names_only_those_who_may_have_no_layer(layered, sources, key):
     add_layer(records := noise(4), key, IDS[1], 0.3)
     records["bits"] += 3 * signs(Code(key).word(IDS[2]))

@@ -7,6 +7,7 @@ claim a bound of p or less is at most p.
 import argparse
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import cycle, islice
 from pathlib import Path
 
 import cv2
@@ -18,10 +19,11 @@ from flowmark.format.payload import ID_BITS, Code, false_alarm
 from flowmark.keys import Key
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture
-from flowmark.media.reader import read_pictures
+from flowmark.media.reader import is_still, read_pictures
 from flowmark.model.runtime import Model
 from flowmark.reading.geometry import PoseFinder
 from flowmark.reading.identify import Identifier
+from flowmark.reading.scan import BLOCK_FRAMES
 from flowmark.reading.search import Search
 
 THRESHOLDS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
@@ -52,6 +54,14 @@ def unmarked_pictures(folder: Path, model: Model, rng: np.random.Generator) -> I
         yield from (Picture.from_rgb(rgb), marked)
 
 
+def unmarked_clips(folder: Path) -> Iterator[list[Picture]]:
+    """Two blocks of each video in turn, for ever, so that blends and drifts are tried too."""
+    videos = [path for path in sorted(folder.rglob("*")) if path.is_file() and not is_still(path)]
+    for path in cycle(videos):
+        with closing(read_pictures(path)) as pictures:
+            yield list(islice(pictures, 2 * BLOCK_FRAMES))
+
+
 def row(name: str, bounds: list[float]) -> str:
     counts = (f"{int((np.array(bounds) <= p).sum()):,} ({p * len(bounds):,.6g})" for p in THRESHOLDS)
     return f"| {name} | {len(bounds):,} | {' | '.join(counts)} |"
@@ -62,6 +72,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="unmarked videos and stills")
     parser.add_argument("--trials", type=int, default=100_000)
     parser.add_argument("--searches", type=int, default=300, help="trials of the whole of detect, with every search")
+    parser.add_argument("--clips", type=int, default=100, help="the same on videos")
     parser.add_argument("--keys", type=int, default=1, help="tried in each of those")
     parser.add_argument("--model")
     args = parser.parse_args()
@@ -83,12 +94,13 @@ def main() -> None:
         expected.append(false_alarm(soft, code.word(MARKED_ID)))
     print(row("One blind reading", blind), row("One expected ID", expected), sep="\n", flush=True)
 
-    searched = []
-    for trial in range(args.searches):
+    def closest(clip: list[Picture]) -> float:
         identifier = Identifier(Search.of([Key(rng.bytes(32)) for _ in range(args.keys)], MARKED_ID))
-        scan_pictures([pictures[trial % len(pictures)]], model, identifier)
-        searched.append(identifier.closest)
-    print(row("All of `detect --expect`", searched))
+        scan_pictures(clip, model, identifier)
+        return identifier.closest
+
+    print(row("All of `detect --expect`", [closest([each]) for each in islice(cycle(pictures), args.searches)]))
+    print(row("The same on videos", [closest(clip) for clip in islice(unmarked_clips(args.folder), args.clips)]))
 
 
 if __name__ == "__main__":

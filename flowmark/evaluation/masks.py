@@ -20,7 +20,8 @@ def mask_figures(
 ) -> Figures:
     """Of single frames: the IoU when the original is put back over half, and the share that is on in the original."""
     overlaps, shares = [], []
-    for frames in zip(original[::_STEP], marked[::_STEP], strict=True):
+    # Counted from the last, because a shot's first frame is marked more strongly than the rest.
+    for frames in zip(original[::-_STEP], marked[::-_STEP], strict=True):
         before, after = (Picture.from_frame(frame).grid() for frame in frames)
         shares.append(float(is_on(before, reader, word).mean()))
         overlaps += [iou(is_on(np.where(kept, after, before), reader, word), kept) for kept in halves(rng)]

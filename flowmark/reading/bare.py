@@ -79,7 +79,7 @@ class BareRegions:
         is_bare = ((mask < 0.5) & is_visible).astype(np.uint8)
         count, labels = cv2.connectedComponents(cv2.morphologyEx(is_bare, cv2.MORPH_OPEN, np.ones((_LEAST_SIDE,) * 2)))
         luma = self._grids[len(self._grids) // 2][0]
-        detail = np.sqrt(cv2.blur(np.square(luma - cv2.blur(luma, (5, 5))), (9, 9)))
+        detail = np.sqrt(cv2.blur(np.square(luma - cv2.blur(luma, (5, 5))), (9, 9)).clip(0))
         regions, (flat, busy) = (labels == label for label in range(1, count)), _LEGIBLE_DETAIL
         return [self._in_copy(r) for r in regions if r.mean() > _LEAST_AREA and flat < np.median(detail[r]) < busy]
 

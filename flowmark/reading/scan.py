@@ -305,7 +305,8 @@ class Scan:
         lost = attribute(soft, proofs) < 0
         if proofs:
             agreements = np.max([proof.agreement(soft) for proof in proofs], 0)
-            if agreements.max() > LOUD:
+            # One loud sample may be a shot's first, which is marked more strongly than the rest.
+            if (agreements > LOUD).sum() > 1:
                 return lost | (agreements < CARRIED)
         faint = any(proof.agreement(soft[lost].sum(0)) > CARRIED for proof in proofs)
         return np.zeros_like(lost) if faint else lost

@@ -54,7 +54,7 @@ def _measure(trial: Trial, setup: Setup) -> Iterator[Figures]:
         samples = np.repeat(erased[..., None], 3, 2).astype(np.uint8)
         # Exact in bytes, which wrap, and many times quicker than np.where on scattered pixels.
         frames = [av.VideoFrame.from_ndarray(after + samples * (before - after)) for before, after in pairs]
-        figures, mask = trial.read(frames, model, marker.word), is_on(grids_of(frames[:1])[0], reader, marker.word)
+        figures, mask = trial.read(frames, model, marker.word), is_on(grids_of(frames[-1:])[0], reader, marker.word)
         # Scattered pixels leave a fainter mark everywhere.
         kept = cv2.resize(erased.astype(np.float32), (GRID, GRID), interpolation=cv2.INTER_AREA) < 1 - 1e-3
         return {

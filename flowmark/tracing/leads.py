@@ -11,7 +11,7 @@ from flowmark.keys import Key
 from flowmark.reading.search import Search
 
 LEAD_CHANCE = 0.1
-"""About this share of unmarked files gives a lead, whatever the size of the ledger."""
+"""Up to this share of unmarked files gives a lead, whatever the size of the ledger."""
 _MOST_STRETCHES = 16
 
 Stretch = tuple[int, int, np.ndarray]

@@ -33,7 +33,7 @@ class Tuning:
     """What the first frame of a shot gets on top. Encoders put a keyframe there, and the eye has not yet settled..."""
     opening_decay: float = 0.15
     """...and the share of that which is left after each frame."""
-    trace_share: float = 0.22
+    trace_share: float = 0.26
     """Of the energy that stays from frame to frame."""
     index_level: float = 0.5
     """A factor on the index at 720p..."""

@@ -43,7 +43,8 @@ def inspect(
         columns, aspects, psnrs = [], [], []
         with closing(sample_pictures(source, _COLUMNS, 1)) as runs:
             for (picture,) in runs:
-                marker = Marker(model, key, video_id, strength, still=still)
+                # A video's very first frame would be marked more strongly than most.
+                marker = Marker(model, key, video_id, strength, still=still, first_index=0 if still else 1)
                 columns.append(_column(picture, marker, model, key))
                 aspects.append(picture.aspect)
                 psnrs.append(marker.psnr)

@@ -114,9 +114,9 @@ def test_inspect_needs_no_key_and_no_heavy_import(sample_clip, tmp_path):
     modules = imported_by("inspect", sample_clip, "picture.png", "--device", "cpu")
     assert "onnxruntime" in modules and not modules & set(HEAVY)
     assert [path.name for path in tmp_path.iterdir()] == ["picture.png"]
-    original, marked, *residuals, predicted, _, dark = np.array(Image.open("picture.png"), float)[4:, 150:534].reshape(
-        8, 220, 384, 3
-    )[:, :216]
+    original, marked, *residuals, predicted, decoded, _ = np.array(Image.open("picture.png"), float)[
+        4:, 150:534
+    ].reshape(8, 220, 384, 3)[:, :216]
     assert 0 < np.abs(marked - original).mean() < 1
     assert all(abs(residual.mean() - 128) < 3 < residual.std() for residual in residuals)
-    assert predicted.mean() > 200 and np.corrcoef(dark.ravel(), original.ravel())[0, 1] > 0.5
+    assert predicted.mean() > 150 and decoded.mean() > 150

@@ -129,7 +129,7 @@ class Monitor:
         if self._recorder:
             seconds, progress = max(time.time() - self._started, 1e-3), self._progress
             amounts = {"files": progress.done, "frames": progress.frames, "megabytes": progress.bytes_done / 1e6}
-            values = {f"files/{status}": count for status, count in self._files().items()}
+            values: dict[str, float] = {f"files/{status}": count for status, count in self._files().items()}
             values |= {f"speed/{name}_per_second": amount / seconds for name, amount in amounts.items()}
             values |= {"frames": progress.frames, "megabytes": amounts["megabytes"], "seconds": seconds}
             self._recorder.send(values=values, step=self._step)

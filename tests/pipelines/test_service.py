@@ -1,5 +1,6 @@
 """`flowmark serve` on its own Ray, with MinIO. The tests share one service, and the last one stops it."""
 
+import io
 import ipaddress
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import boto3
 import httpx
 import psutil
@@ -105,20 +107,24 @@ def test_a_large_upload_is_not_held_in_memory(service):
     assert max(sizes) - sizes[0] < 150
 
 
-def test_a_slow_download_is_not_held_in_memory(service, sample_clip, tmp_path):
-    large = frames_of(sample_clip, 1, (4000, 4000))[0].to_image()
-    large.save(tmp_path / "large.tif")
+def test_a_slow_download_is_not_held_in_memory(service, clip):
+    with av.open(io.BytesIO(clip)) as small, av.open(large := io.BytesIO(), "w", "matroska") as padded:
+        video = padded.add_stream_from_template(small.streams.video[0])
+        padded.add_attachment("ballast", "application/octet-stream", bytes(60_000_000))
+        for packet in (each for each in small.demux(video=0) if each.size):
+            packet.stream = video
+            padded.mux(packet)
     wait_for(lambda: not service.uploads())
     [replica] = service.actors("ServeReplica:flowmark:Api")
 
     def position():
-        return next((file.position for file in replica.open_files() if file.path.endswith("marked.tif")), 0)
+        return next((file.position for file in replica.open_files() if file.path.endswith("marked.mkv")), 0)
 
-    with service.client.stream("POST", "/v1/embed", content=(tmp_path / "large.tif").read_bytes()) as answer:
+    with service.client.stream("POST", "/v1/embed", content=large.getvalue()) as answer:
         wait_for(lambda: position() >= CHUNKS_AHEAD * CHUNK_BYTES)
         for _ in range(20):
             service.client.get("/healthz")
-        assert 0 < position() < 30e6 < int(answer.headers["content-length"]) == len(answer.read())
+        assert 0 < position() < 40e6 < int(answer.headers["content-length"]) == len(answer.read())
 
 
 def test_a_client_that_leaves_takes_its_worker_and_files_with_it(service, clip):

@@ -21,7 +21,7 @@ from pipelines.cli import main
         ("corpus . shards --clips-per-source 0", "must be 1 or more"),
         ("train . --run ../elsewhere", "letters, digits"),
         ("train . --workers 0", "must be above 0"),
-        ("train . --storage gs://runs", "s3://BUCKET/PREFIX"),
+        ("train . --storage ftp://runs", "BUCKET/PREFIX after s3://"),
         ("corpus missing shards", "is not a folder"),
     ],
 )

@@ -72,7 +72,7 @@ def test_without_a_token_other_sites_cannot_use_a_local_browser(headers, status)
         (["--port", "TAKEN"], "already in use"),
         (["--port", "70000"], "0 to 65535"),
         (["--port", "0", "--model", "absent"], "not a model folder"),
-        (["--port", "0", "--allow", "gs://videos"], "s3://BUCKET/PREFIX"),
+        (["--port", "0", "--allow", "ftp://videos"], "BUCKET/PREFIX after s3://"),
         (["--ledger", "a", "--no-ledger"], "exclude each other"),
         (["--port", "0", "--ledger", "new", "--ledger", "absent"], "no ledger at absent"),
         (["--workers", "0"], "workers must be above 0"),

@@ -188,7 +188,7 @@ def test_a_pipe_is_marked_into_an_ordinary_file(clip, embed, key, model, tmp_pat
 @pytest.mark.slow
 def test_a_faint_mark_is_strengthened_until_it_reads(footage, embed, key, model, tmp_path):
     source = write_video(tmp_path / "in.mkv", footage + footage[::-1] + footage[:48])
-    for strength in (0.6, 0.4, 0.27, 0.18, 0.12):
+    for strength in (1.0, 0.8, 0.64, 0.5, 0.4):
         result = embed(source, output := io.BytesIO(), strength=strength, encoding=Encoding(preset="ultrafast", crf=26))
         if result.strength != strength:
             break

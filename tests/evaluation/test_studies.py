@@ -78,7 +78,7 @@ def test_a_wider_network_is_counted_as_costlier(setup, monkeypatch):
     monkeypatch.setattr(efficiency, "PRESETS", {"compact": COMPACT, "wide": replace(COMPACT, stem_width=128)})
     monkeypatch.setattr(efficiency, "_TIMED_FOR_SECONDS", 0)
     compact, wide = efficiency.run(setup).rows
-    assert (compact["embed_parameters"], compact["extract_parameters"]) == (30_010, 172_773)
+    assert (compact["embed_parameters"], compact["extract_parameters"]) == (30_442, 172_773)
     assert compact["embed_gflops"] == wide["embed_gflops"] < compact["extract_gflops"] < wide["extract_gflops"]
 
 

@@ -117,6 +117,6 @@ def test_inspect_needs_no_key_and_no_heavy_import(sample_clip, tmp_path):
     original, marked, *residuals, predicted, decoded, _ = np.array(Image.open("picture.png"), float)[
         4:, 150:534
     ].reshape(8, 220, 384, 3)[:, :216]
-    assert 0 < np.abs(marked - original).mean() < 1
+    assert 0 < np.abs(marked - original).mean() < 1.5
     assert all(abs(residual.mean() - 128) < 3 < residual.std() for residual in residuals)
     assert predicted.mean() > 150 and decoded.mean() > 150

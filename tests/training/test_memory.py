@@ -60,7 +60,7 @@ def peak_gib(recipe, stage_number):
     with FakeTensorMode(allow_non_fake_inputs=True), PeakMemory() as memory:
         trainer = Trainer(recipe, stage_number)
         trainer._lpips = Lpips().requires_grad_(False)
-        trainer.step({"frames": clips, "sent": clips, "received": clips, "signs": signs})
+        trainer.step({"frames": clips, "sent": clips, "received": clips, "signs": signs, "scenes": signs[..., :4]})
     return (memory.peak + 3 * sum(weight.nbytes for weight in trainer.networks.parameters())) / GIB
 
 

@@ -146,7 +146,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(rows, rng):
 def test_accuracy_stuck_at_chance_stops_the_run(rows, rng):
     trainer = Trainer(with_stages("smoke", stall_steps=2), 1)
     batch = batch_for(trainer, rows, rng)
-    batch["signs"][0] *= -1
+    batch["signs"] *= -1
     with pytest.raises(TrainingError, match="at chance"):
         for _ in range(3):
             trainer.step(batch)

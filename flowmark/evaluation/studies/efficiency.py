@@ -44,7 +44,11 @@ def _measure(preset: str, grid: np.ndarray, device: str) -> Figures:
     config, picture = PRESETS[preset], torch.tensor(grid[None])
     message = scheme_of(config).message(Key.generate(), np.ones(WORD_BITS)).astype(np.float32)
     sides = {
-        "embed": (Embedder(config), (picture, torch.tensor(message[None])), _FRAMES_PER_SECOND / _EMBED_EVERY),
+        "embed": (
+            Embedder(config),
+            (picture, torch.tensor(message[None]), torch.zeros(1, 2)),
+            _FRAMES_PER_SECOND / _EMBED_EVERY,
+        ),
         "extract": (Decoder(config), (picture,), _FRAMES_PER_SECOND),
     }
     figures: Figures = {"preset": preset}

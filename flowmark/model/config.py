@@ -43,7 +43,7 @@ class Tuning:
     """For each halving below 720p, its amplitudes fall by this further power of the frequency."""
     calm_index: float = 0.4
     """The share of it left in a still picture above 720p, where it reads easily and is most of what changes."""
-    smooth_energy: float = 0.22
+    smooth_energy: float = 0.21
     """The most that a smooth block of a 720p picture may get..."""
     smooth_growth: float = 1.32
     """...and a factor for each halving of the pixels, down to one: large blotches show sooner."""
@@ -190,5 +190,5 @@ COMPACT = ModelConfig(
     jnd=False,
     mask_decoder=False,
     sees_scene=True,
-    tuning=Tuning(level=1.55),
+    tuning=Tuning(level=1.38, opening_gain=1.7),
 )

@@ -41,7 +41,7 @@ def sha256(name):
 def test_a_copy_leads_to_its_original_unasked(master, key, model):
     result = flowmark.embed("a.png", "b.png", labels={"recipient": "Ann"}, model=model)
     row = flowmark.detect("b.png", model=model).original
-    assert (row.id, row.status, row.labels, row.frames, row.format) == (result.id, "marked", {"recipient": "Ann"}, 1, 1)
+    assert (row.id, row.status, row.labels, row.frames, row.format) == (result.id, "marked", {"recipient": "Ann"}, 1, 2)
     assert (row.source, row.output_uri) == (str(master), str(master.with_name("b.png")))
     assert (row.source_sha256, row.output_sha256) == (sha256("a.png"), sha256("b.png"))
     assert (row.key_fingerprint, row.model) == (key.fingerprint, model.fingerprint)

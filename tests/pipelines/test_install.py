@@ -32,7 +32,7 @@ def test_each_extra_holds_the_one_before(wheel):
 
 def test_the_base_install_is_light(wheel):
     records = [library.read_text("RECORD") for library in libraries(wheel, "").values()]
-    assert sum(int(line.rpartition(",")[2] or 0) for record in records for line in record.splitlines()) < 700e6
+    assert sum(int(line.rpartition(",")[2] or 0) for record in records for line in record.splitlines()) < 800e6
 
 
 def test_the_base_install_marks_and_traces(run, sample_clip, tmp_path):

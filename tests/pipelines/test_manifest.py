@@ -80,7 +80,7 @@ def test_round_ids_pass_where_they_cannot_be_a_spreadsheets_doing(tmp_path):
         ("source,output\na.mp4,../a.mp4\n", "must stay inside the destination"),
         ("source,output\na.mp4,/etc/a.mp4\n", "must stay inside the destination"),
         ("source\ns3://masters/../../a.mp4\n", "must stay inside the destination"),
-        ("source\nhttps://example.invalid/a.mp4\n", "a local path or s3://"),
+        ("source\nhttps://example.invalid/a.mp4\n", "give a local path, or"),
         ("path,file\na,b\n", "could each be the source"),
         ("a.mp4\nb.mp4\n", "Start with a line such as"),
     ],

@@ -58,7 +58,7 @@ def autoencoded(name: str, release: Release) -> Copy:
             with torch.no_grad():
                 rebuilt = network(torch.tensor(small).movedim(2, 0)[None] / 255)[0].movedim(0, 2)
             pictures.append(Picture.from_rgb((255 * rebuilt).round().byte().numpy(), seconds=picture.seconds))
-            pictures[-1].frame.key_frame = True
+            pictures[-1].frame.key_frame = True  # type: ignore[misc]
     return Copy(lambda: iter(pictures))
 
 

@@ -129,8 +129,9 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
-        tuning = Tuning(**checked_settings(Tuning, values.get("tuning", {})))
-        return cls(**checked_settings(cls, values) | {"tuning": tuning})
+        settings = checked_settings(cls, values)
+        settings["tuning"] = Tuning(**checked_settings(Tuning, settings.get("tuning", {})))
+        return cls(**settings)
 
 
 def amplitudes(spectrum: tuple[float, ...], radii: np.ndarray = RADII) -> np.ndarray:

@@ -174,7 +174,7 @@ class TrackDecoder:
             return
         for frame in frames:
             if packet and self._context.name in _ALPHA_DECODERS.values():  # They flag no frame, and hold none back.
-                frame.key_frame = packet.is_keyframe
+                frame.key_frame = packet.is_keyframe  # type: ignore[misc]
             if frame.is_corrupt:
                 self._report_damage()
             elif frame.key_frame:

@@ -11,6 +11,7 @@ from flowmark.detection import detect_pictures
 from flowmark.evaluation import metrics
 from flowmark.marking.marker import Marker
 from flowmark.media.picture import Picture
+from flowmark.schemes import scheme_of
 from tests.footage import frames_of
 
 ID = "00112233aabbccdd"
@@ -75,9 +76,10 @@ def test_untagged_hd_is_costed_as_players_show_it(key):
     assert as_shown - metrics.psnr(untagged, copies) == pytest.approx(1.1, abs=0.3)
 
 
-@pytest.mark.parametrize("name", ["model-1", "model-2"])
-def test_stored_models_and_the_shipped_one_read_each_other(name, key):
-    stored, shipped = flowmark.Model(Path(__file__).parent / "golden" / name), flowmark.Model()
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_models_keep_their_format_and_read_the_shipped_ones(version, key):
+    stored, shipped = flowmark.Model(Path(__file__).parent / "golden" / f"model-{version}"), flowmark.Model()
+    assert scheme_of(stored.config).mark_format == version
     for writer, reader in ((stored, shipped), (shipped, stored)):
         copies, _ = marked(bunny(4), key, writer)
         assert detect_pictures(map(Picture.from_frame, copies), reader, key).id == ID

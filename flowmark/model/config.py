@@ -20,20 +20,20 @@ SPECTRUM_KNOTS = (0.06, 0.08, 0.11, 0.14, 0.2, 0.27)
 class Tuning:
     """What stands between a keyed model's networks and the picture. Energies are mean squared RGB levels.
 
-    The defaults serve model folders of format 1, which store none.
+    The defaults are for model folders of format 1, which store none and go on making marks of format 1.
     """
 
-    level: float = 1.4
+    level: float = 1.5
     """A factor on the embedder's gain."""
     least_gain: float = 0.2
     """The lowest RMS of that gain over a picture."""
     still_level: float = 1.2
     """A further factor for a still, which has one frame to be read from."""
-    opening_gain: float = 1.5
+    opening_gain: float = 0.0
     """What the first frame of a shot gets on top. Encoders put a keyframe there, and the eye has not yet settled..."""
     opening_decay: float = 0.15
     """...and the share of that which is left after each frame."""
-    trace_share: float = 0.26
+    trace_share: float = 0.0
     """Of the energy that stays from frame to frame."""
     index_level: float = 0.5
     """A factor on the index at 720p..."""
@@ -43,7 +43,7 @@ class Tuning:
     """For each halving below 720p, its amplitudes fall by this further power of the frequency."""
     calm_index: float = 0.4
     """The share of it left in a still picture above 720p, where it reads easily and is most of what changes."""
-    smooth_energy: float = 0.21
+    smooth_energy: float = 0.26
     """The most that a smooth block of a 720p picture may get..."""
     smooth_growth: float = 1.32
     """...and a factor for each halving of the pixels, down to one: large blotches show sooner."""
@@ -191,5 +191,5 @@ COMPACT = ModelConfig(
     jnd=False,
     mask_decoder=False,
     sees_scene=True,
-    tuning=Tuning(level=1.38, opening_gain=1.7),
+    tuning=Tuning(level=1.38, opening_gain=1.7, trace_share=0.26, smooth_energy=0.21),
 )

@@ -1,7 +1,7 @@
 """Planning a rerun of a very large archive, and looking one ID up in its ledger.
 
 The ledger and the worklist are real. The listings are made up, so no file is needed and storage's delay is left out.
-One source in a hundred is new. Ten million rows take about 17 CPU minutes, and 6 GB of TMPDIR.
+One source in a hundred is new. Ten million rows take about 20 CPU minutes, and 6 GB of TMPDIR.
 """
 
 import argparse
